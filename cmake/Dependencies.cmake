@@ -1,0 +1,10 @@
+# What both programs need. A folder of the front end finds its own further libraries.
+find_package(fmt REQUIRED)
+find_package(nlohmann_json REQUIRED)
+find_package(Threads REQUIRED)
+find_package(Torch REQUIRED)
+find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
+find_library(XXHASH_LIBRARY xxhash REQUIRED)
+if(BRAISE_TESTS)
+  find_package(GTest REQUIRED)
+endif()

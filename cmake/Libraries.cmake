@@ -1,0 +1,51 @@
+# Two precompiled headers serve the whole tree: "core" (the standard library, fmt, JSON) and "aten" (core plus
+# LibTorch's tensors).
+set(core_headers <algorithm> <filesystem> <functional> <map> <memory> <optional> <span> <string> <vector>
+    <fmt/format.h> <fmt/ranges.h> <nlohmann/json.hpp>)
+set(aten_headers ${core_headers} <ATen/ATen.h>)
+file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/empty.cpp CONTENT "")
+foreach(kind core aten)
+  add_library(${kind}_pch OBJECT EXCLUDE_FROM_ALL ${PROJECT_BINARY_DIR}/empty.cpp)
+  target_precompile_headers(${kind}_pch PRIVATE ${${kind}_headers})
+  target_link_libraries(${kind}_pch PRIVATE fmt::fmt nlohmann_json::nlohmann_json)
+endforeach()
+target_link_libraries(aten_pch PRIVATE torch)
+
+function(braise_configure target pch)
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(${target} PUBLIC fmt::fmt nlohmann_json::nlohmann_json)
+  if(pch)
+    target_precompile_headers(${target} REUSE_FROM ${pch}_pch)
+  endif()
+endfunction()
+
+# braise_library(NAME [PCH core|aten] SOURCES ... [USES ...]) defines the static library braise_NAME.
+function(braise_library name)
+  cmake_parse_arguments(arg "" PCH "SOURCES;USES" ${ARGN})
+  add_library(braise_${name} STATIC ${arg_SOURCES})
+  target_link_libraries(braise_${name} PUBLIC ${arg_USES})
+  braise_configure(braise_${name} "${arg_PCH}")
+endfunction()
+
+# braise_program(NAME [PCH core|aten] SOURCES ... [USES ...]) defines the program bin/NAME.
+function(braise_program name)
+  cmake_parse_arguments(arg "" PCH "SOURCES;USES" ${ARGN})
+  add_executable(${name} ${arg_SOURCES})
+  target_link_libraries(${name} PUBLIC ${arg_USES})
+  braise_configure(${name} "${arg_PCH}")
+endfunction()
+
+add_custom_target(unit-tests)
+
+# braise_unit_test(NAME [PCH core|aten] SOURCES ... [USES ...]) defines the GoogleTest program bin/test_NAME from
+# files in tests/unit. Only the unit-tests target builds it.
+function(braise_unit_test name)
+  if(NOT BRAISE_TESTS)
+    return()
+  endif()
+  cmake_parse_arguments(arg "" PCH "SOURCES;USES" ${ARGN})
+  list(TRANSFORM arg_SOURCES PREPEND ${PROJECT_SOURCE_DIR}/tests/unit/)
+  braise_program(test_${name} PCH ${arg_PCH} SOURCES ${arg_SOURCES} USES ${arg_USES} GTest::gtest_main)
+  set_target_properties(test_${name} PROPERTIES EXCLUDE_FROM_ALL ON)
+  add_dependencies(unit-tests test_${name})
+endfunction()

@@ -1,0 +1,25 @@
+# What Braise needs to build and run. Nothing here needs root.
+name: braise
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - libtorch=2.13.*=cpu_mkl*
+  - gxx_linux-64=14
+  - cmake=4
+  - ninja=1
+  - ccache=4
+  - cli11=2
+  - fmt=12
+  - gtest=1
+  - libarrow
+  - libparquet
+  - libcurl=8
+  - libhwy=1.4
+  - libutf8proc=2
+  - nlohmann_json=3.12
+  - pcre2=10
+  - xxhash=0.8
+  - yaml-cpp=0.8
+  - zlib=1
+  - zstd=1.5

@@ -1,0 +1,198 @@
+#include "base/files.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <cstdio>
+#include <cstring>
+#include <random>
+#include <utility>
+
+#include "base/error.h"
+
+namespace braise {
+namespace {
+
+constexpr std::string_view kPartialMark = ".partial-";
+
+// Process ids repeat across hosts that share a disk, so the name is random.
+fs::path partial_path(const fs::path& path) {
+  return path.parent_path() /
+         fmt::format(".{}{}{:08x}", path.filename().string(), kPartialMark, std::random_device{}());
+}
+
+[[noreturn]] void fail_to_write(const fs::path& path) {
+  fail("cannot write {}: {}", path.string(), std::strerror(errno));
+}
+
+void create_parent(const fs::path& path) {
+  std::error_code error;
+  if (path.has_parent_path()) fs::create_directories(path.parent_path(), error);
+  if (error) fail("cannot create the folder {}: {}", path.parent_path().string(), error.message());
+}
+
+void write_all(int descriptor, std::string_view bytes, const fs::path& path) {
+  while (!bytes.empty()) {
+    const ssize_t written = ::write(descriptor, bytes.data(), bytes.size());
+    if (written < 0 && errno != EINTR) fail_to_write(path);
+    if (written > 0) bytes.remove_prefix(written);
+  }
+}
+
+// Makes a rename durable. Some network file systems cannot sync a folder, which is no reason to stop a run.
+void sync_parent(const fs::path& path) {
+  const int descriptor =
+      ::open(path.has_parent_path() ? path.parent_path().c_str() : ".", O_RDONLY | O_CLOEXEC);
+  if (descriptor < 0) return;
+  ::fsync(descriptor);
+  ::close(descriptor);
+}
+
+class ReadDescriptor {
+ public:
+  explicit ReadDescriptor(const fs::path& path) : value(::open(path.c_str(), O_RDONLY | O_CLOEXEC)) {
+    if (value < 0 || ::fstat(value, &status) != 0)
+      refuse("cannot read {}: {}", path.string(), std::strerror(errno));
+    if (S_ISDIR(status.st_mode)) {
+      ::close(value);
+      refuse("cannot read {}: it is a folder, and a file is needed", path.string());
+    }
+  }
+  ~ReadDescriptor() { ::close(value); }
+  ReadDescriptor(const ReadDescriptor&) = delete;
+  ReadDescriptor& operator=(const ReadDescriptor&) = delete;
+
+  int value;
+  struct stat status{};
+};
+
+}  // namespace
+
+std::string read_file(const fs::path& path, size_t max_bytes) {
+  const ReadDescriptor file(path);
+  std::string bytes;
+  std::array<char, 1 << 16> buffer;
+  // Pipes report no size, so the limit is also checked while reading.
+  while (std::cmp_less_equal(file.status.st_size, max_bytes) && bytes.size() <= max_bytes) {
+    const ssize_t count = ::read(file.value, buffer.data(), buffer.size());
+    if (count == 0) return bytes;
+    if (count < 0 && errno != EINTR) refuse("cannot read {}: {}", path.string(), std::strerror(errno));
+    if (count > 0) bytes.append(buffer.data(), count);
+  }
+  refuse("{} is larger than the limit of {} bytes for this kind of file; check that it is the right one",
+         path.string(), max_bytes);
+}
+
+AtomicFile::AtomicFile(fs::path path) : path_(std::move(path)), partial_(partial_path(path_)) {
+  create_parent(path_);
+  descriptor_ = ::open(partial_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  if (descriptor_ < 0) fail_to_write(path_);
+}
+
+AtomicFile::~AtomicFile() {
+  if (descriptor_ < 0) return;
+  ::close(descriptor_);
+  ::unlink(partial_.c_str());
+}
+
+void AtomicFile::write(std::string_view bytes) {
+  write_all(descriptor_, bytes, path_);
+}
+
+void AtomicFile::commit() {
+  if (::fsync(descriptor_) != 0 || ::rename(partial_.c_str(), path_.c_str()) != 0) fail_to_write(path_);
+  ::close(std::exchange(descriptor_, -1));
+  sync_parent(path_);
+}
+
+void write_file(const fs::path& path, std::string_view bytes) {
+  AtomicFile file(path);
+  file.write(bytes);
+  file.commit();
+}
+
+AtomicDirectory::AtomicDirectory(fs::path path)
+    : path_(path.has_filename() ? std::move(path) : path.parent_path()), staging_(partial_path(path_)) {
+  create_parent(path_);
+  if (::mkdir(staging_.c_str(), 0777) != 0) fail_to_write(path_);
+}
+
+AtomicDirectory::~AtomicDirectory() {
+  std::error_code ignored;
+  fs::remove_all(staging_, ignored);
+}
+
+void AtomicDirectory::commit() {
+  if (::rename(staging_.c_str(), path_.c_str()) != 0) {
+    if (errno != ENOTEMPTY && errno != EEXIST) fail_to_write(path_);
+    // After the exchange the old folder is at the staging path, where the destructor removes it. Network file
+    // systems have no exchange, and take two renames.
+    if (::renameat2(AT_FDCWD, staging_.c_str(), AT_FDCWD, path_.c_str(), RENAME_EXCHANGE) != 0) {
+      const fs::path old = partial_path(path_);
+      fs::rename(path_, old);
+      fs::rename(std::exchange(staging_, old), path_);
+    }
+  }
+  sync_parent(path_);
+}
+
+void remove_partial_files(const fs::path& folder) {
+  std::error_code ignored;
+  for (const auto& entry : fs::directory_iterator(folder, ignored)) {
+    const std::string name = entry.path().filename();
+    if (name.starts_with('.') && name.find(kPartialMark) != std::string::npos) fs::remove_all(entry, ignored);
+  }
+}
+
+void replace_symlink(const fs::path& link, const fs::path& target) {
+  create_parent(link);
+  const fs::path partial = partial_path(link);
+  fs::create_symlink(fs::proximate(target, fs::absolute(link).parent_path()), partial);
+  if (::rename(partial.c_str(), link.c_str()) != 0) {
+    const int cause = errno;
+    ::unlink(partial.c_str());
+    fail("cannot make the link {}: {}", link.string(), std::strerror(cause));
+  }
+  sync_parent(link);
+}
+
+AppendFile::AppendFile(fs::path path) : path_(std::move(path)) {
+  create_parent(path_);
+  descriptor_ = ::open(path_.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
+  if (descriptor_ < 0) fail_to_write(path_);
+}
+
+AppendFile::~AppendFile() {
+  ::close(descriptor_);
+}
+
+void AppendFile::write(std::string_view bytes) {
+  write_all(descriptor_, bytes, path_);
+}
+
+void AppendFile::sync() {
+  if (::fsync(descriptor_) != 0) fail_to_write(path_);
+}
+
+MappedFile::MappedFile(const fs::path& path) {
+  const ReadDescriptor file(path);
+  size_ = file.status.st_size;
+  if (size_ == 0) return;
+  void* address = ::mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, file.value, 0);
+  if (address == MAP_FAILED) fail("cannot map {} into memory: {}", path.string(), std::strerror(errno));
+  data_ = static_cast<char*>(address);
+}
+
+MappedFile::~MappedFile() {
+  if (data_ != nullptr) ::munmap(data_, size_);
+}
+
+void MappedFile::release_pages() const {
+  if (data_ != nullptr) ::madvise(data_, size_, MADV_DONTNEED);
+}
+
+}  // namespace braise

@@ -1,0 +1,92 @@
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <string>
+#include <string_view>
+
+namespace braise {
+
+namespace fs = std::filesystem;
+
+// The whole file. Refuses one that is missing, unreadable or larger than `max_bytes`.
+std::string read_file(const fs::path& path, size_t max_bytes);
+
+// A file that appears whole or not at all: it is written aside, synced, and renamed by commit().
+class AtomicFile {
+ public:
+  explicit AtomicFile(fs::path path);
+  ~AtomicFile();
+  AtomicFile(const AtomicFile&) = delete;
+  AtomicFile& operator=(const AtomicFile&) = delete;
+
+  // Unbuffered: pass large pieces.
+  void write(std::string_view bytes);
+  void commit();
+
+ private:
+  fs::path path_;
+  fs::path partial_;
+  int descriptor_;
+};
+
+void write_file(const fs::path& path, std::string_view bytes);
+
+// A folder that appears whole or not at all. Fill staging() with AtomicFiles, then commit(), which replaces
+// any folder already at the path.
+class AtomicDirectory {
+ public:
+  explicit AtomicDirectory(fs::path path);
+  ~AtomicDirectory();
+  AtomicDirectory(const AtomicDirectory&) = delete;
+  AtomicDirectory& operator=(const AtomicDirectory&) = delete;
+
+  const fs::path& staging() const { return staging_; }
+  void commit();
+
+ private:
+  fs::path path_;
+  fs::path staging_;
+};
+
+// Removes what killed writers left in `folder`. Only for a folder that no other process is writing to.
+void remove_partial_files(const fs::path& folder);
+
+// Points `link` at `target` in one step. The link is relative, so a run's folder can be moved.
+void replace_symlink(const fs::path& link, const fs::path& target);
+
+// A log: each write goes straight to the end of the file.
+class AppendFile {
+ public:
+  explicit AppendFile(fs::path path);
+  ~AppendFile();
+  AppendFile(const AppendFile&) = delete;
+  AppendFile& operator=(const AppendFile&) = delete;
+
+  void write(std::string_view bytes);
+  void sync();
+
+ private:
+  fs::path path_;
+  int descriptor_;
+};
+
+// A read-only memory map.
+class MappedFile {
+ public:
+  explicit MappedFile(const fs::path& path);
+  ~MappedFile();
+  MappedFile(const MappedFile&) = delete;
+  MappedFile& operator=(const MappedFile&) = delete;
+
+  std::string_view bytes() const { return {data_, size_}; }
+
+  // Gives back the pages read so far, which otherwise count as this process's memory. bytes() stays valid.
+  void release_pages() const;
+
+ private:
+  char* data_ = nullptr;
+  size_t size_ = 0;
+};
+
+}  // namespace braise

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+namespace braise {
+
+// A command as data. Only main.cpp includes the command-line parser, whose headers are slow to compile.
+struct Option {
+  std::string name;        // "--limit"
+  std::string value_name;  // "N"; empty for a flag
+  std::string help;
+};
+
+struct Invocation {
+  std::vector<std::string> words;              // The positional arguments, in order.
+  std::map<std::string, std::string> options;  // Those given; a flag's value is "".
+
+  bool has(const std::string& name) const { return options.contains(name); }
+  std::string text(const std::string& name, const std::string& fallback) const;
+  // These refuse a value that is not a number, or is below `minimum`.
+  int64_t integer(const std::string& name, int64_t fallback, int64_t minimum) const;
+  double number(const std::string& name, double fallback, double minimum) const;
+};
+
+struct Command {
+  std::string name;   // "run", or "data preview"
+  std::string words;  // "RECIPE [OVERRIDE...]"
+  std::string help;
+  std::vector<Option> options;                // Every command also takes --json.
+  std::function<int(const Invocation&)> run;  // Returns the exit status.
+};
+
+// One file each.
+Command run_command();
+Command config_command();
+Command recipes_command();
+Command data_prepare_command();
+Command data_preview_command();
+Command eval_command();
+Command generate_command();
+Command export_command();
+
+}  // namespace braise

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/files.h"
+#include "base/json.h"
+#include "job/job.h"
+
+namespace braise {
+
+struct SplitCounts {
+  int64_t records = 0;  // read
+  int64_t rows = 0;
+  int64_t tokens = 0;
+  int64_t labelled_tokens = 0;
+  int64_t truncated_records = 0;
+  int64_t dropped_records = 0;  // Nothing in them was left to learn.
+  int64_t skipped_records = 0;  // Bad ones, under skip_bad_records.
+};
+
+struct PreparedData {
+  SplitCounts train;
+  std::optional<SplitCounts> validation;
+  bool from_cache = false;
+  std::vector<std::string> warnings;
+};
+
+// Tokenizes and packs the job's data into shards under `cache_dir`, keyed on content, unless they are there.
+// Fills in the job's data.train_shards, data.validation_shards, data.fingerprint, model.assets_dir (also
+// under `cache_dir`) and the token ids in model.config. Either list of sources may be empty, as for `eval`;
+// synthetic data gets only the assets. Bad data is refused by file, line and field, and leaves nothing
+// behind.
+PreparedData prepare_data(Job& job, const fs::path& cache_dir,
+                          const std::function<void(const std::string&)>& show_progress);
+
+// The counts as lines for a person, and as `data prepare --json` prints them.
+std::vector<std::string> describe(const PreparedData& prepared);
+Json prepared_data_json(const PreparedData& prepared);
+
+}  // namespace braise

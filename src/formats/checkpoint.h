@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/files.h"
+#include "job/job.h"
+
+// A checkpoint is a folder with manifest.json and safetensors files. The manifest lists slices of named
+// tensors, so it does not depend on the layout that wrote it.
+namespace braise {
+
+// A box within a tensor.
+struct Slice {
+  std::string tensor;  // The Hugging Face name.
+  std::string state;   // "weight", "exp_avg", "exp_avg_sq" or "amax_history"; always fp32.
+  std::vector<int64_t> tensor_shape;
+  std::vector<int64_t> offset;
+  std::vector<int64_t> shape;
+  std::string file;
+  std::string key;  // Its name within the file.
+  std::string checksum;
+};
+
+struct Progress {
+  int64_t step = 0;    // completed
+  int64_t rows = 0;    // consumed: the position in the data order
+  int64_t tokens = 0;  // without padding
+};
+
+struct Manifest {
+  Job job;  // With step counts and precision settled.
+  Progress progress;
+  std::string frozen_checksum;  // Of the weights that are not trained, and so not saved.
+  std::vector<Slice> slices;
+};
+
+void write_manifest(const fs::path& checkpoint, const Manifest& manifest);
+Manifest read_manifest(const fs::path& checkpoint);
+
+// Reads every slice and refuses at the first whose checksum or shape is wrong.
+void verify_checkpoint(const fs::path& checkpoint, const Manifest& manifest);
+
+fs::path checkpoint_path(const Job& job, int64_t step);
+
+// The checkpoints under a job's checkpoint.dir, newest first.
+std::vector<fs::path> list_checkpoints(const fs::path& checkpoint_dir);
+
+// Where the export of `step` goes. For LoRA this is the adapter, with the merged model in final-model/ inside
+// it.
+fs::path export_path(const Job& job, int64_t step);
+
+}  // namespace braise

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "base/files.h"
+#include "job/job.h"
+
+namespace braise {
+
+// Refuses a Hugging Face folder whose weights are damaged, missing, unused or of another shape than
+// `architecture` needs. Reads only the files' headers.
+void check_model_weights(const fs::path& folder, const Architecture& architecture);
+
+// The rank, alpha, dropout and targets of a PEFT folder, with initial_adapter set to it. Refuses the kinds of
+// adapter that Braise does not compute.
+LoraSpec read_adapter_config(const fs::path& folder, const Architecture& architecture);
+
+// Refuses if `lora.initial_adapter` does not have this rank, alpha and targets, or its tensors do not fit.
+void check_adapter(const LoraSpec& lora, const Architecture& architecture);
+
+void write_adapter_config(const fs::path& folder, const LoraSpec& lora, const std::string& base_model);
+
+}  // namespace braise

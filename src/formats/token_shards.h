@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/files.h"
+
+namespace braise {
+
+inline constexpr int32_t kNoTarget = -100;
+
+// One or more documents, end to end, without padding. Attention and positions start afresh with each
+// document.
+struct Row {
+  std::vector<int32_t> ids;
+  // Already shifted: targets[i] is what position i must predict, or kNoTarget. The end of a document has
+  // none, except where plain text is cut across rows: there it is the token that follows the cut.
+  std::vector<int32_t> targets;
+  std::vector<int32_t> document_lengths;  // All positive; they add up to ids.size().
+};
+
+// A memory-mapped folder of rows.
+class TokenShards {
+ public:
+  explicit TokenShards(const fs::path& folder);
+  ~TokenShards();
+
+  int64_t rows() const;
+  int64_t longest_row() const;
+  int32_t largest_id() const;
+  const std::string& fingerprint() const;  // Of the rows' content.
+  Row row(int64_t index) const;
+
+ private:
+  struct Files;
+  std::unique_ptr<Files> files_;
+};
+
+}  // namespace braise

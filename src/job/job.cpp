@@ -1,0 +1,114 @@
+#include "job/job.h"
+
+#include <algorithm>
+#include <cmath>
+
+// An empty optional is null.
+template <typename Value>
+struct nlohmann::adl_serializer<std::optional<Value>> {
+  static void to_json(braise::Json& json, const std::optional<Value>& value) {
+    json = value ? braise::Json(*value) : braise::Json();
+  }
+  static void from_json(const braise::Json& json, std::optional<Value>& value) {
+    value = json.is_null() ? std::nullopt : std::optional(json.get<Value>());
+  }
+};
+
+namespace braise {
+
+NLOHMANN_JSON_SERIALIZE_ENUM(Precision, {{Precision::kAuto, "auto"},
+                                         {Precision::kFloat32, "fp32"},
+                                         {Precision::kBFloat16, "bf16"}})
+NLOHMANN_JSON_SERIALIZE_ENUM(Accelerator, {{Accelerator::kAuto, "auto"},
+                                           {Accelerator::kCpu, "cpu"},
+                                           {Accelerator::kGpu, "gpu"}})
+NLOHMANN_JSON_SERIALIZE_ENUM(Recompute, {{Recompute::kNone, "none"},
+                                         {Recompute::kSelective, "selective"},
+                                         {Recompute::kFull, "full"}})
+NLOHMANN_JSON_SERIALIZE_ENUM(ScheduleKind,
+                             {{ScheduleKind::kCosine, "cosine"}, {ScheduleKind::kLinear, "linear"}})
+
+// These member names are the field names of job.json, which checkpoints store: renaming one needs a
+// migration.
+#define BRAISE_JSON_FIELDS NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT
+BRAISE_JSON_FIELDS(RopeScaling, factor, low_freq_factor, high_freq_factor, original_max_position_embeddings)
+BRAISE_JSON_FIELDS(Architecture, family, layers, hidden, heads, kv_heads, head_dim, ffn, vocab, max_positions,
+                   norm_epsilon, rope_theta, rope_scaling, tied_embeddings, init_std)
+BRAISE_JSON_FIELDS(ModelSpec, architecture, source, weights_dir, assets_dir, config)
+BRAISE_JSON_FIELDS(LoraSpec, rank, alpha, dropout, targets, quantize_base, initial_adapter)
+BRAISE_JSON_FIELDS(DataSpec, train, validation, tokenizer, columns, row_length, packing, shuffle, synthetic,
+                   skip_bad_records, held_out_share, train_shards, validation_shards, fingerprint)
+BRAISE_JSON_FIELDS(BatchSpec, micro_rows, global_rows)
+BRAISE_JSON_FIELDS(OptimizerSpec, beta1, beta2, epsilon, weight_decay, clip_norm)
+BRAISE_JSON_FIELDS(Schedule, kind, peak, minimum, warmup_steps, constant_steps, decay_steps)
+BRAISE_JSON_FIELDS(Fp8Spec, history_length, most_recent)
+BRAISE_JSON_FIELDS(ComputeSpec, accelerator, precision, fp8, recompute, offload_activations,
+                   activation_horizon, deterministic, fused_kernels)
+BRAISE_JSON_FIELDS(ValidationSpec, every_steps, every_epochs, micro_rows, share, max_batches)
+BRAISE_JSON_FIELDS(CheckpointSpec, dir, resume_from, resume_if_exists, every_steps, keep, save_last,
+                   export_every_steps, export_last, final_export_dir)
+BRAISE_JSON_FIELDS(OutputSpec, run_dir, tensorboard_dir, log_every_steps, sample_prompt, trace_first_step,
+                   trace_last_step)
+BRAISE_JSON_FIELDS(Job, name, seed, max_steps, max_epochs, model, lora, data, batch, optimizer, schedule,
+                   compute, validation, checkpoint, output)
+
+namespace {
+
+constexpr int kJobVersion = 1;
+
+// The JSON library passes over unknown fields and enum names, so we look for what did not survive a round
+// trip.
+void find_lost_fields(const Json& given, const Json& kept, const std::string& path, Problems& problems) {
+  if (!given.is_object() || !kept.is_object()) {
+    if (given != kept) problems.add("{} cannot be {}", path, json_text(given));
+    return;
+  }
+  for (const auto& [key, value] : given.items()) {
+    if (kept.contains(key)) {
+      find_lost_fields(value, kept[key], fmt::format("{}.{}", path, key), problems);
+    } else {
+      problems.add("{}.{} is not a known field", path, key);
+    }
+  }
+}
+
+}  // namespace
+
+Json job_to_json(const Job& job) {
+  Json json = {{"version", kJobVersion}};
+  to_json(json, job);
+  return json;
+}
+
+Job job_from_json(const Json& json, std::string_view origin) {
+  Job job;
+  try {
+    if (const int version = json.value("version", kJobVersion); version > kJobVersion) {
+      refuse("{} has format version {}, and this Braise reads up to {}; update Braise", origin, version,
+             kJobVersion);
+    }
+    from_json(json, job);
+  } catch (const Json::exception& error) {
+    refuse("{} is not a valid job: {}", origin, error.what());
+  }
+  Problems problems;
+  find_lost_fields(json, job_to_json(job), fmt::format("{}: job", origin), problems);
+  problems.refuse_if_any();
+  return job;
+}
+
+void settle_step_counts(Job& job, int64_t train_rows) {
+  const auto steps_for = [&](double epochs) {
+    const double steps =
+        epochs * static_cast<double>(train_rows) / static_cast<double>(job.batch.global_rows);
+    return static_cast<int64_t>(std::clamp(std::ceil(steps - 1e-9), 1.0, 1e15));
+  };
+  if (job.max_epochs > 0) {
+    const int64_t steps = steps_for(job.max_epochs);
+    job.max_steps = job.max_steps > 0 ? std::min(job.max_steps, steps) : steps;
+  }
+  if (job.validation.every_epochs > 0) job.validation.every_steps = steps_for(job.validation.every_epochs);
+  if (job.schedule.decay_steps == 0) job.schedule.decay_steps = job.max_steps;
+}
+
+}  // namespace braise

@@ -1,0 +1,161 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/json.h"
+#include "job/architecture.h"
+
+// A Job is a recipe with nothing left open: typed, checked, with absolute paths. Frozen as job.json, it is
+// all that the engine is told. It never holds a secret.
+namespace braise {
+
+enum class Precision { kAuto, kFloat32, kBFloat16 };  // kAuto: bf16 on a GPU, fp32 on a CPU
+enum class Accelerator { kAuto, kCpu, kGpu };
+
+// What backward computes again instead of keeping. Norm outputs and SwiGLU products are never kept.
+enum class Recompute {
+  kNone,
+  kSelective,  // the gate and up projections, which are more than half of a layer's activations
+  kFull,       // every decoder layer, from its input
+};
+
+struct ModelSpec {
+  Architecture architecture;
+  std::string source;       // model.hf_model_name_or_path as the user wrote it; may be empty
+  std::string weights_dir;  // A Hugging Face folder. Empty: a random start.
+  // Every file here is copied into exports: tokenizer, chat template, generation_config.json. May be empty.
+  std::string assets_dir;
+  Json config =
+      Json::object();  // The base of the exported config.json: the source's, with the tokenizer's ids.
+};
+
+struct LoraSpec {
+  int64_t rank = 32;
+  double alpha = 16;
+  double dropout = 0.1;
+  std::vector<std::string> targets;  // Module names such as "q_proj"; never empty.
+  bool quantize_base = false;        // QLoRA: the decoder layers' linear weights are NF4.
+  std::string initial_adapter;       // A PEFT folder to start from. Empty: A is random and B is zero.
+};
+
+struct DataSpec {
+  // What the recipe says.
+  std::vector<std::string> train;  // Files, folders and globs.
+  std::vector<std::string> validation;
+  std::string tokenizer;  // "bytes" or a folder. Empty: none, so rows must be tokenized or synthetic.
+  std::map<std::string, std::string>
+      columns;  // "text", "prompt", "completion" or "messages" -> the user's name
+  int64_t row_length = 2048;
+  bool packing = true;
+  bool shuffle = true;
+  bool synthetic = false;
+  bool skip_bad_records = false;
+  double held_out_share = 0;  // Of the training records, for validation when `validation` is empty.
+
+  // What preparing the data adds. All empty for synthetic rows.
+  std::string train_shards;
+  std::string validation_shards;
+  std::string fingerprint;  // Of the training shards' content.
+};
+
+struct BatchSpec {
+  int64_t micro_rows = 2;   // In one forward and backward pass.
+  int64_t global_rows = 2;  // In one optimizer step. The last micro-batch may be short.
+};
+
+struct OptimizerSpec {
+  double beta1 = 0.9;
+  double beta2 = 0.98;
+  double epsilon = 1e-8;
+  double weight_decay = 0.01;
+  double clip_norm = 1;  // 0: no clipping
+};
+
+enum class ScheduleKind { kCosine, kLinear };
+
+struct Schedule {
+  ScheduleKind kind = ScheduleKind::kCosine;
+  double peak = 2e-4;
+  double minimum = 2e-5;
+  int64_t warmup_steps = 500;
+  int64_t constant_steps = 0;  // A tail at the minimum.
+  int64_t decay_steps = 0;     // 0: as long as the run.
+};
+
+struct Fp8Spec {
+  int64_t history_length = 1024;
+  bool most_recent = false;  // Scale by the last step's abs-max instead of the history's largest.
+};
+
+struct ComputeSpec {
+  Accelerator accelerator = Accelerator::kAuto;
+  Precision precision = Precision::kAuto;
+  std::optional<Fp8Spec> fp8;
+  Recompute recompute = Recompute::kFull;
+  bool offload_activations = false;
+  int64_t activation_horizon = 2;  // With offload: layers whose activations may be on the device at once.
+  bool deterministic = false;
+  bool fused_kernels = true;  // False: every operation runs as its plain ATen twin.
+};
+
+struct ValidationSpec {
+  int64_t every_steps = 0;  // 0: only after the last step.
+  double every_epochs = 0;  // If positive, it sets every_steps once the rows are counted.
+  int64_t micro_rows = 1;
+  // A pass reads this share of the rows, and at most max_batches micro-batches if that is positive.
+  double share = 0;  // 0: no validation
+  int64_t max_batches = 0;
+};
+
+struct CheckpointSpec {
+  std::string dir;
+  std::string resume_from;       // Where to start if `dir` holds no checkpoint yet.
+  bool resume_if_exists = true;  // False: each launch moves the earlier run aside.
+  int64_t every_steps = 0;       // 0: none on a schedule.
+  int64_t keep = 1;              // The newest this many. 0: all.
+  bool save_last = true;
+  int64_t export_every_steps = 0;
+  bool export_last = true;
+  std::string final_export_dir;  // Empty: under `dir`, as the others.
+};
+
+struct OutputSpec {
+  std::string run_dir;           // metrics.jsonl, logs and the links `model` and `adapter`
+  std::string tensorboard_dir;   // Empty: no event files.
+  int64_t log_every_steps = 10;  // For TensorBoard and plain progress lines; metrics.jsonl has every step.
+  std::optional<std::string> sample_prompt;  // If set, `run` ends by printing the model's continuation of it.
+  int64_t trace_first_step = 0;              // A Chrome trace of these steps. 0: none.
+  int64_t trace_last_step = 0;
+};
+
+struct Job {
+  std::string name;
+  uint64_t seed = 12345;
+  // The run ends at whichever comes first; 0 means no limit, and one of them is positive.
+  int64_t max_steps = 50;
+  double max_epochs = 0;
+  ModelSpec model;
+  std::optional<LoraSpec> lora;
+  DataSpec data;
+  BatchSpec batch;
+  OptimizerSpec optimizer;
+  Schedule schedule;
+  ComputeSpec compute;
+  ValidationSpec validation;
+  CheckpointSpec checkpoint;
+  OutputSpec output;
+};
+
+Json job_to_json(const Job& job);
+
+// Fields left out keep their defaults. Refuses unknown fields and a newer format version.
+Job job_from_json(const Json& json, std::string_view origin);
+
+// Turns epochs into steps, so that max_steps, schedule.decay_steps and validation.every_steps are final.
+void settle_step_counts(Job& job, int64_t train_rows);
+
+}  // namespace braise

@@ -1,0 +1,117 @@
+#include "job/resume.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+
+namespace braise {
+namespace {
+
+struct FixedField {
+  const char* field;  // in job.json
+  const char* key;    // in a recipe
+};
+
+// Paths are not here, since a run may move: the data has its fingerprint, and frozen weights their checksum.
+constexpr auto kFixedFields = std::to_array<FixedField>({
+    {"/seed", "model.seed"},
+    {"/model/architecture/family", "model.model_type"},
+    {"/model/architecture/layers", "model.num_hidden_layers"},
+    {"/model/architecture/hidden", "model.hidden_size"},
+    {"/model/architecture/heads", "model.num_attention_heads"},
+    {"/model/architecture/kv_heads", "model.num_key_value_heads"},
+    {"/model/architecture/head_dim", "the head size"},
+    {"/model/architecture/ffn", "model.intermediate_size"},
+    {"/model/architecture/vocab", "model.vocab_size"},
+    {"/model/architecture/norm_epsilon", "model.rms_norm_eps"},
+    {"/model/architecture/rope_theta", "model.rope_theta"},
+    {"/model/architecture/rope_scaling", "model.rope_scaling"},
+    {"/model/architecture/tied_embeddings", "model.tie_word_embeddings"},
+    {"/model/architecture/init_std", "model.initializer_range"},
+    {"/lora/rank", "model.peft.rank"},
+    {"/lora/alpha", "model.peft.alpha"},
+    {"/lora/dropout", "model.peft.dropout"},
+    {"/lora/targets", "model.peft.target_modules"},
+    {"/data/row_length", "model.max_context_width"},
+    {"/data/packing", "model.data.packing"},
+    {"/data/shuffle", "model.data.shuffle"},
+    {"/data/synthetic", "model.data.use_synthetic_data"},
+    {"/batch/global_rows", "model.global_batch_size"},
+    {"/optimizer/beta1", "model.optim.betas[0]"},
+    {"/optimizer/beta2", "model.optim.betas[1]"},
+    {"/optimizer/epsilon", "model.optim.eps"},
+    {"/optimizer/weight_decay", "model.optim.weight_decay"},
+    {"/optimizer/clip_norm", "model.grad_clip"},
+    {"/schedule/kind", "model.optim.sched.name"},
+    {"/schedule/peak", "model.optim.lr"},
+    {"/schedule/minimum", "model.optim.sched.min_lr"},
+    {"/schedule/warmup_steps", "model.optim.sched.warmup_steps"},
+    {"/schedule/constant_steps", "model.optim.sched.constant_steps"},
+    {"/compute/fp8/history_length", "model.fp8_amax_history_len"},
+    {"/compute/fp8/most_recent", "model.fp8_amax_compute_algo is most_recent"},
+});
+
+Json comparable(Job job) {
+  if (job.lora) std::ranges::sort(job.lora->targets);
+  return job_to_json(job);
+}
+
+const char* peft_type(const Job& job) {
+  return !job.lora ? "null" : job.lora->quantize_base ? "qlora_4bit" : "lora";
+}
+
+// A folder may have moved, but another name means another model.
+std::string last_component(std::string path) {
+  while (path.ends_with('/')) path.pop_back();
+  return path.substr(path.rfind('/') + 1);
+}
+
+}  // namespace
+
+std::vector<std::string> changes_that_forbid_resume(const Job& stored, const Job& wanted) {
+  std::vector<std::string> changes;
+  const auto compare = [&](std::string_view key, const Json& before, const Json& after) {
+    if (before != after)
+      changes.push_back(fmt::format("{}: {} -> {}", key, json_text(before), json_text(after)));
+  };
+  const Json before = comparable(stored);
+  const Json after = comparable(wanted);
+  for (const auto& [field, key] : kFixedFields) {
+    const Json::json_pointer pointer(field);
+    if (before.contains(pointer) && after.contains(pointer)) compare(key, before[pointer], after[pointer]);
+  }
+  compare("model.peft.peft_type", peft_type(stored), peft_type(wanted));
+  compare("model.fp8", stored.compute.fp8.has_value(), wanted.compute.fp8.has_value());
+  compare("model.do_finetune", !stored.model.weights_dir.empty(), !wanted.model.weights_dir.empty());
+  if (stored.model.weights_dir != wanted.model.weights_dir) {
+    compare("model.hf_model_name_or_path", last_component(stored.model.source),
+            last_component(wanted.model.source));
+  }
+  if (stored.lora && wanted.lora) {
+    compare("model.peft.initial_adapter", last_component(stored.lora->initial_adapter),
+            last_component(wanted.lora->initial_adapter));
+  }
+  if (stored.compute.precision != Precision::kAuto && wanted.compute.precision != Precision::kAuto) {
+    compare("trainer.precision", before["compute"]["precision"], after["compute"]["precision"]);
+  }
+  if (stored.data.fingerprint != wanted.data.fingerprint) {
+    changes.emplace_back(
+        "model.data.train_dir: the training rows differ (the files, tokenizer, chat template, columns or "
+        "held-out "
+        "share have changed)");
+  }
+  return changes;
+}
+
+void check_resumable(const Job& stored, const Job& wanted, const std::string& checkpoint) {
+  const std::vector<std::string> changes = changes_that_forbid_resume(stored, wanted);
+  if (changes.empty()) return;
+  refuse(
+      "cannot continue from {}, because the recipe has changed:\n  - {}\nUndo the change, pick another "
+      "run.name, or "
+      "add --fresh to move the earlier run aside.",
+      checkpoint, fmt::join(changes, "\n  - "));
+}
+
+}  // namespace braise

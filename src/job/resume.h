@@ -1,0 +1,19 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "base/json.h"
+#include "job/job.h"
+
+namespace braise {
+
+// What differs in the model, data or optimizer between a stored job and the one that wants to continue it: a
+// line for each recipe key, such as "model.optim.lr: 0.001 -> 0.002". The layout, the step count and logging
+// may change.
+std::vector<std::string> changes_that_forbid_resume(const Job& stored, const Job& wanted);
+
+// Refuses if there are any, and says how to go on.
+void check_resumable(const Job& stored, const Job& wanted, const std::string& checkpoint);
+
+}  // namespace braise

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+// What the engine asks of the hardware, apart from arithmetic. A build without CUDA has stand-ins for the GPU
+// half.
+namespace braise {
+
+// Whether this build can use a GPU and the machine has one.
+bool gpu_available();
+
+// Call once, before any tensor is made on the device: sets up threads, the allocator and library modes.
+void initialize_device(at::Device device, bool deterministic);
+
+struct DeviceInfo {
+  std::string name;
+  int64_t memory_bytes = 0;
+  bool supports_fp8 = true;    // A CPU emulates it.
+  double peak_bf16_flops = 0;  // The maker's dense figure, for MFU. 0: unknown.
+};
+DeviceInfo describe_device(at::Device device);
+
+struct MemoryUse {
+  int64_t current_bytes = 0;
+  int64_t peak_bytes = 0;
+};
+// On a CPU, the process's resident memory. On a GPU, what tensors take. Does not wait for the device.
+MemoryUse memory_use(at::Device device);
+
+// A tensor parked in host memory. On a GPU both copies use pinned memory and a side stream, and overlap
+// compute.
+class Offloaded {
+ public:
+  virtual ~Offloaded() = default;
+
+  // Starts the copy back. Calling it is optional.
+  virtual void prefetch() = 0;
+  // The tensor, safe to use in work queued from now on.
+  virtual at::Tensor fetch() = 0;
+};
+// Starts copying a contiguous tensor out. The caller may drop its reference at once, but must not write to
+// it.
+std::unique_ptr<Offloaded> offload(const at::Tensor& tensor);
+
+}  // namespace braise

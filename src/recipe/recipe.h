@@ -1,0 +1,39 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "base/json.h"
+#include "job/job.h"
+
+namespace braise {
+
+// How a recipe reaches the model and tokenizer that it names. The caller supplies these, since they may
+// download. Each takes a Hub name or a path, and the recipe's access token (or ""), and returns an absolute
+// local folder.
+struct ModelSource {
+  std::function<std::string(const std::string& name, const std::string& token, bool with_weights)>
+      model_folder;
+  std::function<std::string(const std::string& name, const std::string& token)> tokenizer_folder;
+};
+
+struct LoadedJob {
+  Job job;  // All but model.assets_dir, the tokenizer's ids in model.config, and what preparing the data
+            // adds.
+  Json configuration;                 // As compose_configuration() gives it.
+  std::vector<std::string> warnings;  // For the user to read before the run starts.
+};
+
+// `arguments` are the command's words: RECIPE (a catalog name or a YAML path, or `recipes=NAME`) and
+// overrides.
+
+// The composed, resolved configuration in the files' own keys, with secrets masked. Needs no data or model.
+Json compose_configuration(const std::vector<std::string>& arguments);
+
+// Refuses with all the mistakes at once, each with its file and line or its override. Writes nothing.
+LoadedJob load_job(const std::vector<std::string>& arguments, const ModelSource& source);
+
+std::string to_yaml(const Json& configuration);
+
+}  // namespace braise

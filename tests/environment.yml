@@ -1,0 +1,23 @@
+# The judges and linters. They stay apart from the product, which needs no Python.
+name: braise-tools
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.12
+  - pytorch=2.13.*=cpu_mkl*
+  - transformers=5.17
+  - peft
+  - hydra-core=1.3
+  - pytest
+  - pytest-xdist
+  - clang-tools=22
+  - shellcheck=0.11
+  - ruff
+  - mypy
+  - pip
+  - pip:
+      - tensorboard
+      - datasets
+      - trl
+      - bitsandbytes
