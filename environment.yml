@@ -12,8 +12,8 @@ dependencies:
   - cli11=2
   - fmt=12
   - gtest=1
-  - libarrow
-  - libparquet
+  - libarrow=25
+  - libparquet=25
   - libcurl=8
   - libhwy=1.4
   - libutf8proc=2

@@ -7,10 +7,10 @@ dependencies:
   - python=3.12
   - pytorch=2.13.*=cpu_mkl*
   - transformers=5.17
-  - peft
   - hydra-core=1.3
   - pytest
   - pytest-xdist
+  - clang-22
   - clang-tools=22
   - shellcheck=0.11
   - ruff
@@ -19,5 +19,6 @@ dependencies:
   - pip:
       - tensorboard
       - datasets
+      - peft==0.22.*
       - trl
       - bitsandbytes

@@ -1,1 +1,0 @@
-braise_library(probe PCH aten SOURCES probe.cpp USES torch braise_base)

@@ -1,0 +1,26 @@
+"""Tiny models, made by transformers."""
+
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
+
+
+def save_tiny_llama(folder, seed=0, max_shard_size="1GB", **changes):
+    """Sizes are awkward and norm weights random, so that a swapped axis or a forgotten factor shows."""
+    settings = {
+        "vocab_size": 263,
+        "hidden_size": 72,
+        "intermediate_size": 100,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 128,
+        "initializer_range": 0.1,
+    }
+    torch.manual_seed(seed)
+    model = LlamaForCausalLM(LlamaConfig(**{**settings, **changes}))
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if "norm" in name:
+                parameter.uniform_(0.5, 1.5)
+    model.save_pretrained(folder, max_shard_size=max_shard_size)
+    return folder

@@ -1,0 +1,46 @@
+"""Runs the built programs as a user would."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+BIN = Path(os.environ.get("BRAISE_BIN", ROOT / "build" / "bin"))
+
+
+def json_lines(text):
+    return [json.loads(line) for line in text.splitlines()]
+
+
+def write_json_lines(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+class Braise:
+    def __init__(self, folder):
+        self.folder = folder
+        # Test models are tiny, and tests run side by side.
+        self.env = {**os.environ, "OMP_NUM_THREADS": "1"}
+
+    def __call__(self, *words, status=0, env=None, stdin=""):
+        result = subprocess.run(
+            [BIN / "braise", *map(str, words)],
+            cwd=self.folder,
+            env={**self.env, **(env or {})},
+            input=stdin,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=1800,
+        )
+        assert result.returncode == status, f"exit status {result.returncode}\n{result.stderr}"
+        return result
+
+    def json(self, *words, **options):
+        return json.loads(self(*words, "--json", **options).stdout)
+
+    def refuses(self, *words, **options):
+        """The message of a command that must end with the status for bad input."""
+        return self(*words, status=2, **options).stderr
