@@ -1,0 +1,1 @@
+braise_library(hub PCH core SOURCES hub.cpp USES braise_base)

@@ -1,0 +1,1 @@
+braise_library(text PCH core SOURCES text_model.cpp USES braise_base)
