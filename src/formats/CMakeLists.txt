@@ -1,0 +1,3 @@
+braise_library(formats PCH core
+  SOURCES token_shards.cpp
+  USES braise_job)

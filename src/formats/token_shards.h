@@ -21,7 +21,7 @@ struct Row {
   std::vector<int32_t> document_lengths;  // All positive; they add up to ids.size().
 };
 
-// A memory-mapped folder of rows.
+// A memory-mapped folder of rows; docs/data.md gives its layout. Damage is refused, on opening or by row().
 class TokenShards {
  public:
   explicit TokenShards(const fs::path& folder);
@@ -29,9 +29,24 @@ class TokenShards {
 
   int64_t rows() const;
   int64_t longest_row() const;
-  int32_t largest_id() const;
+  int32_t largest_id() const;              // Among ids and targets.
   const std::string& fingerprint() const;  // Of the rows' content.
   Row row(int64_t index) const;
+
+ private:
+  struct Files;
+  std::unique_ptr<Files> files_;
+};
+
+// Writes such a folder in bounded memory. It cannot be opened before finish() has run.
+class TokenShardWriter {
+ public:
+  // Every id and target must be below `vocabulary_size`, which sets the stored width.
+  TokenShardWriter(const fs::path& folder, int64_t vocabulary_size);
+  ~TokenShardWriter();
+
+  void add(const Row& row);
+  void finish();
 
  private:
   struct Files;
