@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "base/json.h"
+
 namespace braise {
 
 // A command as data. Only main.cpp includes the command-line parser, whose headers are slow to compile.
@@ -32,6 +34,12 @@ struct Command {
   std::vector<Option> options;                // Every command also takes --json.
   std::function<int(const Invocation&)> run;  // Returns the exit status.
 };
+
+// The table of commands, in the order of the help text.
+std::vector<Command> all_commands();
+
+// Prints the one document that --json promises.
+void print_json(const Json& document);
 
 // One file each.
 Command run_command();

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+// Results go to stdout; progress and messages go to stderr. Every function is safe to call from several
+// threads.
+namespace braise {
+
+// Whether stderr is a terminal that can redraw a line.
+bool status_is_live();
+
+// Says what is going on now, and is cheap enough to call often. On a terminal each call replaces the last;
+// elsewhere a plain line appears every few seconds, so quick work prints nothing.
+void show_status(const std::string& text);
+void clear_status();
+
+// A line that stays on stderr, above the status.
+void print_message(std::string_view text);
+void print_warning(std::string_view text);
+
+// Writes to stdout at once, adding nothing. A terminal gets printable(text); a pipe gets the very bytes.
+void print_result(std::string_view text);
+
+// `text` with visible escapes, such as \x1b, for bytes that are not UTF-8 and for control characters other
+// than line feed and tab. Data and models are not trusted with the terminal.
+std::string printable(std::string_view text);
+
+// "1,234,567".
+std::string format_count(int64_t count);
+
+// "42s", "3m 05s", "2h 10m" or "3d 04h".
+std::string format_duration(double seconds);
+
+}  // namespace braise
