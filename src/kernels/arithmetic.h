@@ -45,6 +45,9 @@ struct AdamFactors {
   float clip_norm;
 };
 
+struct AdamStep;
+AdamFactors adam_factors(const AdamStep& step);
+
 // What gradients are multiplied by, as in torch's clip_grad_norm_.
 BRAISE_SHARED float clip_factor(double squared_norm, float clip_norm) {
   return clip_norm > 0 ? fminf(1.0F, clip_norm / (static_cast<float>(sqrt(squared_norm)) + 1e-6F)) : 1.0F;
