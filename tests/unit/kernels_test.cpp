@@ -1,0 +1,273 @@
+// The twins against LibTorch's own operations and autograd, and the fused kernels against the twins.
+// BRAISE_TEST_DEVICE=cuda runs the latter on a GPU.
+#include "kernels/kernels.h"
+
+#include <ATen/ATen.h>
+#include <gtest/gtest.h>
+
+#include <cstdlib>
+
+#include "kernels/arithmetic.h"
+#include "kernels/device.h"
+#include "kernels/twin_check.h"
+
+namespace braise {
+namespace {
+
+at::Device test_device() {
+  static const at::Device device = [] {
+    const char* name = std::getenv("BRAISE_TEST_DEVICE");
+    const at::Device chosen =
+        name != nullptr && name == std::string("cuda") ? at::Device(at::kCUDA, 0) : at::kCPU;
+    initialize_device(chosen, /*deterministic=*/false);
+    return chosen;
+  }();
+  return device;
+}
+
+std::string report(const Kernels& kernels, at::Device device, CheckDepth depth, uint64_t seed = 0) {
+  std::string text;
+  for (const at::ScalarType type : {at::kFloat, at::kBFloat16}) {
+    for (const TwinMismatch& mismatch : check_against_twins(kernels, device, type, depth, seed)) {
+      text += mismatch.kernel + ": " + mismatch.detail + "\n";
+    }
+  }
+  return text;
+}
+
+double error(const Tensor& got, const Tensor& wanted) {
+  return ((got - wanted).abs().max() / wanted.abs().max()).item<double>();
+}
+
+// A double-precision copy for autograd.
+Tensor leaf(const Tensor& values) {
+  return values.to(at::kDouble).requires_grad_();
+}
+
+class Twins : public testing::Test {
+ protected:
+  static constexpr double kTolerance = 1e-5;
+
+  Twins() { at::manual_seed(1); }
+
+  const Kernels twins;
+};
+
+TEST_F(Twins, RmsNormMatchesAutograd) {
+  const Tensor x = at::randn({9, 13});
+  const Tensor branch = at::randn({9, 13});
+  const Tensor weight = at::randn({13});
+  const Tensor gradient = at::randn({9, 13});
+  const Tensor residual_gradient = at::randn({9, 13});
+  const Tensor sum = leaf(x + branch);
+  const Tensor weight_leaf = leaf(weight);
+  const Tensor wanted = at::rms_norm(sum, {13}, weight_leaf, 0.01);
+  (wanted * gradient + sum * residual_gradient).sum().backward();
+
+  const Normed normed = twins.rms_norm_(x, branch, weight, 0.01);
+  const Tensor weight_gradient = at::ones({13});
+  EXPECT_TRUE(twins.rms_norm_backward_(gradient, normed, weight, residual_gradient, weight_gradient)
+                  .equal(normed.output));
+  EXPECT_LT(error(normed.output, wanted), kTolerance);
+  EXPECT_LT(error(gradient, sum.grad()), kTolerance);
+  EXPECT_LT(error(weight_gradient, weight_leaf.grad() + 1), kTolerance);
+}
+
+TEST_F(Twins, RopeIsAComplexRotation) {
+  const Tensor angles = at::randn({7, 5});
+  const Tensor positions = at::randint(7, {11}, at::kInt);
+  const Tensor x = at::randn({11, 3, 10});
+  const Tensor gradient = at::randn_like(x);
+  const Tensor x_leaf = leaf(x);
+  const Tensor turned = at::complex(x_leaf.slice(2, 0, 5), x_leaf.slice(2, 5)) *
+                        at::polar(at::ones_like(angles), angles).index_select(0, positions).unsqueeze(1);
+  const Tensor wanted = at::cat({at::real(turned), at::imag(turned)}, 2);
+  (wanted * gradient).sum().backward();
+
+  const Tensor table = at::cat({angles.cos(), angles.sin()}, 1);
+  twins.rope_(x, x, table, positions, false);
+  twins.rope_(gradient, gradient, table, positions, true);
+  EXPECT_LT(error(x, wanted), kTolerance);
+  EXPECT_LT(error(gradient, x_leaf.grad()), kTolerance);
+}
+
+TEST_F(Twins, SwigluMatchesAutograd) {
+  const Tensor gate_up = at::randn({9, 14}) * 3;
+  const Tensor gradient = at::randn({9, 7});
+  const Tensor input = leaf(gate_up);
+  const Tensor wanted = at::silu(input.slice(1, 0, 7)) * input.slice(1, 7);
+  (wanted * gradient).sum().backward();
+
+  EXPECT_LT(error(twins.swiglu(gate_up), wanted), kTolerance);
+  twins.swiglu_backward_(gate_up, gradient);
+  EXPECT_LT(error(gate_up, input.grad()), kTolerance);
+  EXPECT_LT(error(gradient, wanted), kTolerance);
+}
+
+TEST_F(Twins, AttentionMatchesAutograd) {
+  // The first document takes two chunks, the second is empty, and the last has cached keys.
+  const Documents documents({0, 300, 300, 301, 306}, {0, 300, 300, 301, 330}, at::kCPU);
+  for (const int64_t window : {0, 7}) {
+    const Tensor visible = at::zeros({306, 330}, at::kBool);
+    for (int64_t i = 0; i < documents.count(); ++i) {
+      for (int64_t row = documents.query_offsets[i]; row < documents.query_offsets[i + 1]; ++row) {
+        const int64_t end = documents.key_offsets[i + 1] - (documents.query_offsets[i + 1] - row) + 1;
+        visible[row]
+            .slice(0, std::max<int64_t>(documents.key_offsets[i], window > 0 ? end - window : 0), end)
+            .fill_(true);
+      }
+    }
+    const std::vector<Tensor> in{at::randn({306, 6, 10}), at::randn({330, 2, 10}), at::randn({330, 2, 10})};
+    const std::vector<Tensor> leaves{leaf(in[0]), leaf(in[1]), leaf(in[2])};
+    const Tensor gradient = at::randn({306, 6, 10});
+    const Tensor wanted =
+        at::scaled_dot_product_attention(leaves[0].transpose(0, 1), leaves[1].transpose(0, 1),
+                                         leaves[2].transpose(0, 1), visible, 0, false, {}, true)
+            .transpose(0, 1);
+    (wanted * gradient).sum().backward();
+
+    const Attended attended = twins.attention(in[0], in[1], in[2], documents, window);
+    const AttentionGradients got =
+        twins.attention_backward(gradient, in[0], in[1], in[2], attended, documents, window);
+    EXPECT_LT(error(attended.output, wanted), kTolerance);
+    EXPECT_LT(error(got.query, leaves[0].grad()), kTolerance);
+    EXPECT_LT(error(got.key, leaves[1].grad()), kTolerance);
+    EXPECT_LT(error(got.value, leaves[2].grad()), kTolerance);
+  }
+}
+
+TEST_F(Twins, CrossEntropyMatchesAutograd) {
+  const Tensor logits = at::randn({9, 31}) * 3;
+  const Tensor targets = at::randint(31, {9}, at::kInt);
+  const Tensor input = leaf(logits);
+  const Tensor wanted = at::cross_entropy_loss(input, targets.to(at::kLong), {}, at::Reduction::None);
+  (wanted.sum() * 0.3).backward();
+
+  EXPECT_LT(error(twins.cross_entropy_(logits, targets, 0.3), wanted), kTolerance);
+  EXPECT_LT(error(logits, input.grad()), kTolerance);
+}
+
+TEST_F(Twins, EmbeddingGradientMatchesAutograd) {
+  const std::vector<int32_t> ids{5, 0, 5, 3, 0, 5};
+  const Tensor gradient = at::randn({6, 4});
+  const Tensor table = leaf(at::randn({7, 4}));
+  (at::embedding(table, at::tensor(ids)) * gradient).sum().backward();
+
+  const Tensor got = at::ones({7, 4});
+  twins.embedding_backward_(got, gradient, TokenGroups(ids, at::kCPU));
+  EXPECT_LT(error(got, table.grad() + 1), kTolerance);
+}
+
+TEST_F(Twins, AdamWMatchesLibTorch) {
+  const AdamBuffers ours{at::randn({50}), at::zeros({50}), at::zeros({50}), at::zeros({50})};
+  const AdamBuffers theirs{ours.master.clone(), {}, at::zeros({50}), at::zeros({50})};
+  for (int64_t step = 1; step <= 5; ++step) {
+    const Tensor gradient = at::randn({50}) * (step % 2 == 0 ? 1 : 0.01);
+    const Tensor squared_norm = at::zeros({1}, at::kDouble);
+    twins.add_squares_(squared_norm, ours.gradient.add_(gradient));
+    twins.adamw_(ours, {0.1, 0.9, 0.95, 1e-3, 0.2, 1.0, step}, squared_norm);
+    at::_fused_adamw_({theirs.master}, {gradient * (1 / (gradient.norm() + 1e-6)).clamp_max(1)},
+                      {theirs.exp_avg}, {theirs.exp_avg_sq}, {}, {at::scalar_tensor(step)}, 0.1, 0.9, 0.95,
+                      0.2, 1e-3, false, false);
+    EXPECT_LT(error(ours.master, theirs.master), kTolerance);
+  }
+}
+
+TEST_F(Twins, RandomValuesFollowTheSharedArithmetic) {
+  constexpr uint64_t kKey = 0xfedcba9876543210;
+  constexpr int64_t kFirst = (int64_t{1} << 40) + 1;
+  const Tensor normal = at::empty({100000});
+  twins.fill_normal_(normal, kKey, kFirst, 2);
+  EXPECT_NEAR(normal.mean().item<double>(), 0, 0.03);
+  EXPECT_NEAR(normal.std().item<double>(), 2, 0.03);
+  const Tensor kept = at::ones({100, 1000});
+  twins.dropout_(kept, kept, at::arange(kFirst, kFirst + 100), kKey, 0.2, false);
+  EXPECT_NEAR(kept.mean().item<double>(), 1, 0.01);
+  for (int i = 0; i < 100; ++i) {
+    EXPECT_NEAR(normal[i].item<float>(), 2 * random_normal(kKey, kFirst + i), 1e-5);
+    const bool keeps = dropout_word(dropout_token_key(kKey, kFirst + i), 7 * i) >= dropout_threshold(0.2);
+    EXPECT_EQ(kept[i][7 * i].item<float>(), keeps ? 1.25F : 0.0F);
+  }
+}
+
+TEST_F(Twins, Fp8ProductMatchesScaledMm) {
+  const Tensor a = at::randn({32, 48}).to(at::kFloat8_e4m3fn);
+  const Tensor b = at::randn({16, 48}).to(at::kFloat8_e4m3fn);
+  const Tensor a_unscale = at::full({1}, 0.3F);
+  const Tensor b_unscale = at::full({1}, 1.7F);
+  const Tensor got = at::empty({32, 16});
+  twins.fp8_matmul_(got, a, b, a_unscale, b_unscale, false);
+  EXPECT_LT(error(got, at::_scaled_mm(a, b.t(), a_unscale, b_unscale, {}, {}, at::kFloat)), kTolerance);
+}
+
+TEST_F(Twins, Fp8CastSaturates) {
+  const Tensor plain = at::empty({16, 32}, at::kFloat8_e4m3fn);
+  const Tensor transposed = at::empty({32, 16}, at::kFloat8_e5m2);
+  const Tensor amax = at::zeros({1});
+  twins.fp8_cast_(plain, transposed, at::full({16, 32}, -1e5F), at::ones({1}), amax);
+  EXPECT_TRUE(plain.to(at::kFloat).equal(at::full({16, 32}, -448.0F)));
+  EXPECT_TRUE(transposed.to(at::kFloat).equal(at::full({32, 16}, -57344.0F)));
+  EXPECT_EQ(amax.item<float>(), 1e5F);
+}
+
+TEST(Documents, RefusesOffsetsThatKernelsWouldReadPast) {
+  EXPECT_THROW(Documents({0, 5}, {0, 4}, at::kCPU), std::runtime_error);
+  EXPECT_THROW(Documents({0, 5, 3}, {0, 5, 9}, at::kCPU), std::runtime_error);
+  EXPECT_THROW(Documents({0, 5}, {0, 5, 9}, at::kCPU), std::runtime_error);
+}
+
+class FaultyKernels : public Kernels {
+  // Off by two percent in a single value.
+  void rope_(const Tensor& out, const Tensor& x, const Tensor& table, const Tensor& positions,
+             bool inverse) const override {
+    Kernels::rope_(out, x, table, positions, inverse);
+    const Tensor last = out[-1][-1];
+    last[last.abs().argmax().item<int64_t>()].mul_(1.02);
+  }
+
+  // Lets a document see the ones before it.
+  AttentionGradients attention_backward(const Tensor& gradient, const Tensor& query, const Tensor& key,
+                                        const Tensor& value, const Attended& attended,
+                                        const Documents& documents, int64_t window) const override {
+    const Documents merged({0, documents.query_offsets.back()}, {0, documents.key_offsets.back()}, at::kCPU);
+    return Kernels::attention_backward(gradient, query, key, value, attended, merged, window);
+  }
+
+  Tensor cross_entropy_(const Tensor& logits, const Tensor& targets, double gradient_scale) const override {
+    return Kernels::cross_entropy_(logits, targets, gradient_scale).nan_to_num();
+  }
+
+  void add_squares_(const Tensor& /*total*/, const Tensor& /*values*/) const override {
+    throw std::runtime_error("no such kernel");
+  }
+};
+
+TEST(TwinCheck, NamesEachPlantedFault) {
+  const auto names = [](at::ScalarType type, CheckDepth depth) {
+    std::string found;
+    for (const TwinMismatch& mismatch : check_against_twins(FaultyKernels(), at::kCPU, type, depth)) {
+      found += mismatch.kernel + " ";
+    }
+    return found;
+  };
+  EXPECT_EQ(names(at::kFloat, CheckDepth::kQuick), "rope attention_backward add_squares ");
+  EXPECT_EQ(names(at::kBFloat16, CheckDepth::kQuick), "rope attention_backward add_squares ");
+  EXPECT_EQ(names(at::kFloat, CheckDepth::kThorough), "rope attention_backward cross_entropy add_squares ");
+}
+
+TEST(Fused, MatchesTheTwins) {
+  const at::Device device = test_device();
+  for (const uint64_t seed : {1, 2}) {
+    EXPECT_EQ(
+        report(*make_fused_kernels(device, /*deterministic=*/seed == 2), device, CheckDepth::kThorough, seed),
+        "");
+  }
+}
+
+TEST(Fused, TwinsGiveTheSameOnTheGpu) {
+  if (test_device().is_cpu()) GTEST_SKIP() << "needs BRAISE_TEST_DEVICE=cuda";
+  EXPECT_EQ(report(Kernels(), test_device(), CheckDepth::kThorough), "");
+}
+
+}  // namespace
+}  // namespace braise
