@@ -18,6 +18,7 @@ dependencies:
   - libhwy=1.4
   - libutf8proc=2
   - nlohmann_json=3.12
+  - openssl=3
   - pcre2=10
   - xxhash=0.8
   - yaml-cpp=0.8
