@@ -140,6 +140,12 @@ void AtomicDirectory::commit() {
   sync_parent(path_);
 }
 
+void remove_directory(const fs::path& path) {
+  const fs::path doomed = partial_path(path);
+  fs::rename(path, doomed);
+  fs::remove_all(doomed);
+}
+
 void remove_partial_files(const fs::path& folder) {
   std::error_code ignored;
   for (const auto& entry : fs::directory_iterator(folder, ignored)) {

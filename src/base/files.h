@@ -49,6 +49,9 @@ class AtomicDirectory {
   fs::path staging_;
 };
 
+// Removes a folder so that a kill leaves all of it or none under its name.
+void remove_directory(const fs::path& path);
+
 // Removes what killed writers left in `folder`. Only for a folder that no other process is writing to.
 void remove_partial_files(const fs::path& folder);
 

@@ -1,3 +1,3 @@
 braise_library(formats PCH core
-  SOURCES token_shards.cpp
+  SOURCES checkpoint.cpp model_folder.cpp safetensors.cpp tensorboard.cpp token_shards.cpp
   USES braise_job)

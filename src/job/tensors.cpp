@@ -89,6 +89,17 @@ std::vector<UnitInfo> describe_model(const Architecture& architecture, const std
   return units;
 }
 
+std::vector<TensorInfo> list_tensors(const std::vector<UnitInfo>& units, Storage storage) {
+  std::vector<TensorInfo> tensors;
+  for (const UnitInfo& unit : units) {
+    for (const WeightInfo& weight : unit.weights) {
+      if (weight.storage == storage)
+        tensors.insert(tensors.end(), weight.tensors.begin(), weight.tensors.end());
+    }
+  }
+  return tensors;
+}
+
 std::vector<std::string> lora_target_names(const Architecture& architecture) {
   std::vector<std::string> names;
   for (const WeightInfo& weight : layer_weights(architecture, 0)) {

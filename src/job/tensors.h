@@ -42,6 +42,8 @@ struct UnitInfo {
 // unit.
 std::vector<UnitInfo> describe_model(const Architecture& architecture, const std::optional<LoraSpec>& lora);
 
+std::vector<TensorInfo> list_tensors(const std::vector<UnitInfo>& units, Storage storage);
+
 // The module names that LoRA can adapt, which are also its default targets.
 std::vector<std::string> lora_target_names(const Architecture& architecture);
 

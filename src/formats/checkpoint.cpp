@@ -1,0 +1,120 @@
+#include "formats/checkpoint.h"
+
+#include <algorithm>
+#include <charconv>
+#include <map>
+
+#include "base/hash.h"
+#include "formats/safetensors.h"
+
+namespace braise {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Slice, tensor, state, tensor_shape, offset, shape, file, key, checksum)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Progress, step, rows, tokens)
+
+namespace {
+
+constexpr int kCheckpointVersion = 1;
+constexpr const char* kManifestName = "manifest.json";
+constexpr std::string_view kStepPrefix = "step_";
+
+bool fits(const Slice& slice) {
+  if (slice.offset.size() != slice.tensor_shape.size() || slice.shape.size() != slice.tensor_shape.size())
+    return false;
+  for (size_t axis = 0; axis < slice.shape.size(); ++axis) {
+    if (slice.offset[axis] < 0 || slice.shape[axis] < 0 ||
+        slice.shape[axis] > slice.tensor_shape[axis] - slice.offset[axis]) {
+      return false;
+    }
+  }
+  return !fs::path(slice.file).has_parent_path();
+}
+
+}  // namespace
+
+void write_manifest(const fs::path& checkpoint, const Manifest& manifest) {
+  Json json = {{"version", kCheckpointVersion},
+               {"progress", manifest.progress},
+               {"frozen_checksum", manifest.frozen_checksum},
+               {"job", job_to_json(manifest.job)},
+               {"slices", manifest.slices}};
+  json["checksum"] = hash_hex(json_text(json));
+  write_json(checkpoint / kManifestName, json);
+}
+
+Manifest read_manifest(const fs::path& checkpoint) {
+  const fs::path path = checkpoint / kManifestName;
+  if (!fs::exists(path)) {
+    refuse(
+        "{} is not a checkpoint: it has no {}. A checkpoint is a folder such as checkpoints/sharded/step_10",
+        checkpoint.string(), kManifestName);
+  }
+  Json json = read_json(path);
+  try {
+    const int version = json.at("version");
+    const std::string checksum = json.value("checksum", "");
+    json.erase("checksum");
+    const bool whole = checksum == hash_hex(json_text(json));
+    // Not an InputError: callers skip a damaged checkpoint, and must not skip a newer one.
+    if (whole && version > kCheckpointVersion) {
+      fail("{} has format version {}, and this Braise reads up to {}; update Braise", path.string(), version,
+           kCheckpointVersion);
+    }
+    if (!whole) refuse("{} is damaged: its checksum is wrong", path.string());
+    Manifest manifest{job_from_json(json.at("job"), path.string()), json.at("progress").get<Progress>(),
+                      json.at("frozen_checksum").get<std::string>(),
+                      json.at("slices").get<std::vector<Slice>>()};
+    for (const Slice& slice : manifest.slices) {
+      if (!fits(slice)) refuse("{} is damaged: a slice lies outside {}", path.string(), slice.tensor);
+    }
+    return manifest;
+  } catch (const Json::exception& error) {
+    refuse("{} is damaged: {}", path.string(), error.what());
+  }
+}
+
+void verify_checkpoint(const fs::path& checkpoint, const Manifest& manifest) {
+  std::map<std::string, TensorFiles> files;
+  for (const Slice& slice : manifest.slices) {
+    const fs::path path = checkpoint / slice.file;
+    const TensorFiles& file = files.try_emplace(slice.file, std::vector{path}).first->second;
+    const auto stored = file.tensors().find(slice.key);
+    if (stored == file.tensors().end() || stored->second.dtype != "F32" ||
+        stored->second.shape != slice.shape || hash_hex(stored->second.bytes) != slice.checksum) {
+      refuse("{} is damaged: {} does not match its checksum", path.string(), slice.key);
+    }
+    file.release_pages();
+  }
+}
+
+fs::path checkpoint_path(const Job& job, int64_t step) {
+  return fs::path(job.checkpoint.dir) / (job.lora ? "peft_sharded" : "sharded") /
+         fmt::format("{}{}", kStepPrefix, step);
+}
+
+std::vector<fs::path> list_checkpoints(const fs::path& checkpoint_dir) {
+  std::multimap<int64_t, fs::path, std::greater<>> by_step;
+  for (const char* kind : {"sharded", "peft_sharded"}) {
+    std::error_code absent;
+    for (const auto& entry : fs::directory_iterator(checkpoint_dir / kind, absent)) {
+      const std::string name = entry.path().filename();
+      if (!name.starts_with(kStepPrefix)) continue;
+      int64_t step = 0;
+      const char* end = name.data() + name.size();
+      const auto [stop, error] = std::from_chars(name.data() + kStepPrefix.size(), end, step);
+      if (error == std::errc() && stop == end) by_step.emplace(step, entry.path());
+    }
+  }
+  std::vector<fs::path> paths;
+  paths.reserve(by_step.size());
+  for (const auto& [step, path] : by_step) paths.push_back(path);
+  return paths;
+}
+
+fs::path export_path(const Job& job, int64_t step) {
+  if (step == job.max_steps && !job.checkpoint.final_export_dir.empty())
+    return job.checkpoint.final_export_dir;
+  return fs::path(job.checkpoint.dir) / (job.lora ? "peft_full" : "full") / fmt::format("steps_{}", step);
+}
+
+}  // namespace braise

@@ -1,0 +1,166 @@
+#include "formats/model_folder.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <set>
+
+#include "formats/safetensors.h"
+#include "job/tensors.h"
+
+namespace braise {
+namespace {
+
+constexpr size_t kNamesShown = 4;
+
+void add_names(Problems& problems, const fs::path& folder, std::string_view what,
+               std::vector<std::string> names) {
+  if (names.empty()) return;
+  const size_t count = names.size();
+  names.resize(std::min(count, kNamesShown));
+  problems.add("{}: {}: {}{}", folder.string(), what, fmt::join(names, ", "),
+               count > kNamesShown ? fmt::format(" and {} more", count - kNamesShown) : "");
+}
+
+// `unused` starts as the stored names that must be accounted for.
+void check_tensors(const fs::path& folder, const TensorFiles& files, const std::vector<TensorInfo>& expected,
+                   std::set<std::string> unused) {
+  std::vector<std::string> missing;
+  std::vector<std::string> misshapen;
+  std::vector<std::string> mistyped;
+  for (const TensorInfo& tensor : expected) {
+    if (unused.erase(tensor.name) == 0) {
+      missing.push_back(tensor.name);
+      continue;
+    }
+    const StoredTensor& stored = files.at(tensor.name);
+    if (stored.shape != tensor.shape) {
+      misshapen.push_back(fmt::format("{} is {} and not {}", tensor.name, stored.shape, tensor.shape));
+    }
+    if (stored.dtype != "F32" && stored.dtype != "BF16" && stored.dtype != "F16") {
+      mistyped.push_back(fmt::format("{} is {}", tensor.name, stored.dtype));
+    }
+  }
+  Problems problems;
+  add_names(problems, folder, "the configuration needs tensors that the weights lack", missing);
+  add_names(problems, folder, "the weights hold tensors that the configuration has no use for",
+            {unused.begin(), unused.end()});
+  add_names(problems, folder, "the weights and the configuration disagree on shapes", misshapen);
+  add_names(problems, folder, "weights must be F32, BF16 or F16", mistyped);
+  problems.refuse_if_any();
+}
+
+bool is_off(const Json& value) {
+  return value.is_null() || value == false || value == "none" || (value.is_structured() && value.empty());
+}
+
+}  // namespace
+
+void check_model_weights(const fs::path& folder, const Architecture& architecture) {
+  const TensorFiles files = TensorFiles::open_model(folder);
+  std::set<std::string> names;
+  for (const auto& [name, tensor] : files.tensors()) {
+    // Old checkpoints stored the rotary frequencies, which follow from the configuration.
+    if (!name.ends_with("rotary_emb.inv_freq")) names.insert(name);
+  }
+  if (architecture.tied_embeddings && names.erase("lm_head.weight") != 0 &&
+      names.contains("model.embed_tokens.weight") &&
+      files.at("lm_head.weight").bytes != files.at("model.embed_tokens.weight").bytes) {
+    refuse(
+        "{}: tie_word_embeddings is true, but lm_head.weight differs from the embedding; set "
+        "tie_word_embeddings to "
+        "false in config.json",
+        folder.string());
+  }
+  check_tensors(folder, files, list_tensors(describe_model(architecture, std::nullopt), Storage::kTrainable),
+                std::move(names));
+}
+
+LoraSpec read_adapter_config(const fs::path& folder, const Architecture& architecture) {
+  const fs::path path = folder / "adapter_config.json";
+  const Json config = read_json(path);
+  if (!config.contains("peft_type") || config["peft_type"] != "LORA") {
+    refuse("{}: peft_type must be LORA, the only kind of adapter that Braise computes", path.string());
+  }
+  Problems problems;
+  for (const char* key :
+       {"use_dora", "use_rslora", "use_qalora", "lora_bias", "bias", "fan_in_fan_out", "rank_pattern",
+        "alpha_pattern", "modules_to_save", "layer_replication", "trainable_token_indices",
+        "target_parameters", "alora_invocation_tokens", "arrow_config", "use_bdlora"}) {
+    if (config.contains(key) && !is_off(config[key])) {
+      problems.add("{}: {} is {}, and Braise computes only plain LoRA", path.string(), key,
+                   json_text(config[key]));
+    }
+  }
+  // These starts also change the base's weights, so the adapter alone does not describe the model.
+  if (const Json start = config.value("init_lora_weights", Json(true));
+      !start.is_boolean() && start != "gaussian" && start != "eva" && start != "orthogonal") {
+    problems.add("{}: init_lora_weights is {}; convert the adapter to plain LoRA with peft first",
+                 path.string(), json_text(start));
+  }
+  const Json rank = config.value("r", Json());
+  const Json alpha = config.value("lora_alpha", Json());
+  const Json dropout = config.value("lora_dropout", Json(0));
+  if (!rank.is_number_integer() || rank < 1 || rank > (1 << 20) || !alpha.is_number() ||
+      !dropout.is_number() || dropout < 0 || dropout >= 1) {
+    problems.add("{}: r must be a positive whole number, lora_alpha a number, and lora_dropout in [0, 1)",
+                 path.string());
+  }
+  problems.refuse_if_any();
+
+  LoraSpec lora{rank.get<int64_t>(), alpha.get<double>(), dropout.get<double>()};
+  lora.initial_adapter = fs::absolute(folder);
+  // target_modules may be a pattern or a list of paths; the tensors say what it came to.
+  const TensorFiles files({folder / "adapter_model.safetensors"});
+  for (const std::string& module : lora_target_names(architecture)) {
+    const std::string suffix = fmt::format(".{}.lora_A.weight", module);
+    if (std::ranges::any_of(files.tensors(),
+                            [&](const auto& entry) { return entry.first.ends_with(suffix); })) {
+      lora.targets.push_back(module);
+    }
+  }
+  if (lora.targets.empty()) {
+    refuse("{}: the adapter is on none of {}", folder.string(),
+           fmt::join(lora_target_names(architecture), ", "));
+  }
+  return lora;
+}
+
+void check_adapter(const LoraSpec& lora, const Architecture& architecture) {
+  const fs::path folder = lora.initial_adapter;
+  const LoraSpec stored = read_adapter_config(folder, architecture);
+  Problems problems;
+  const auto compare = [&](const char* key, const auto& wanted, const auto& found) {
+    if (wanted == found) return;
+    problems.add("model.peft.{} is {}, but the adapter in {} has {}; use the adapter's", key, wanted,
+                 folder.string(), found);
+  };
+  compare("rank", lora.rank, stored.rank);
+  compare("alpha", lora.alpha, stored.alpha);
+  compare("target_modules", std::set(lora.targets.begin(), lora.targets.end()),
+          std::set(stored.targets.begin(), stored.targets.end()));
+  problems.refuse_if_any();
+
+  const TensorFiles files({folder / "adapter_model.safetensors"});
+  std::set<std::string> names;
+  for (const auto& [name, tensor] : files.tensors()) names.insert(name);
+  check_tensors(folder, files, list_tensors(describe_model(architecture, lora), Storage::kTrainable),
+                std::move(names));
+}
+
+void write_adapter_config(const fs::path& folder, const LoraSpec& lora, const std::string& base_model) {
+  const auto whole_alpha = static_cast<int64_t>(lora.alpha);
+  write_json(
+      folder / "adapter_config.json",
+      {{"peft_type", "LORA"},
+       {"task_type", "CAUSAL_LM"},
+       {"base_model_name_or_path", base_model},
+       {"r", lora.rank},
+       {"lora_alpha", static_cast<double>(whole_alpha) == lora.alpha ? Json(whole_alpha) : Json(lora.alpha)},
+       {"lora_dropout", lora.dropout},
+       {"target_modules", lora.targets},
+       {"bias", "none"},
+       {"inference_mode", true}});
+}
+
+}  // namespace braise

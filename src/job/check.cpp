@@ -1,0 +1,42 @@
+#include "job/check.h"
+
+#include <algorithm>
+
+#include "job/tensors.h"
+
+namespace braise {
+
+void check_job(const Job& job, std::string_view origin) {
+  const Architecture& model = job.model.architecture;
+  Problems problems;
+  check_architecture(model, problems);
+  problems.refuse_if_any();
+  const auto require = [&](bool holds, const char* rule) {
+    if (!holds) problems.add("{}: {}", origin, rule);
+  };
+  require(job.max_steps > 0 || job.max_epochs > 0, "max_steps or max_epochs must be positive");
+  require(job.batch.micro_rows > 0 && job.batch.global_rows > 0 && job.validation.micro_rows > 0,
+          "row counts must be positive");
+  require(job.data.row_length > 0, "data.row_length must be positive");
+  require(job.compute.activation_horizon > 0, "compute.activation_horizon must be positive");
+  if (job.compute.fp8) {
+    require(job.compute.fp8->history_length > 0, "compute.fp8.history_length must be positive");
+    require(job.compute.precision != Precision::kFloat32, "FP8 needs bf16 precision");
+    require(model.hidden % 16 == 0 && model.ffn % 16 == 0 && model.heads * model.head_dim % 16 == 0 &&
+                2 * model.kv_heads * model.head_dim % 16 == 0,
+            "FP8 needs every linear layer's widths to be multiples of 16");
+  }
+  if (job.lora) {
+    const std::vector<std::string> known = lora_target_names(model);
+    const auto is_known = [&](const std::string& target) {
+      return std::ranges::find(known, target) != known.end();
+    };
+    require(job.lora->rank > 0, "lora.rank must be positive");
+    require(job.lora->dropout >= 0 && job.lora->dropout < 1, "lora.dropout must be in [0, 1)");
+    require(!job.lora->targets.empty() && std::ranges::all_of(job.lora->targets, is_known),
+            "lora.targets must name linear layers of the model, such as q_proj");
+  }
+  problems.refuse_if_any();
+}
+
+}  // namespace braise

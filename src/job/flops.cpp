@@ -1,0 +1,28 @@
+#include "job/flops.h"
+
+#include "job/tensors.h"
+
+namespace braise {
+
+// A matrix costs two operations per weight in each of its products: forward, the input's gradient, and its
+// own.
+FlopCounter::FlopCounter(const Job& job) {
+  const Architecture& model = job.model.architecture;
+  const std::vector<UnitInfo> units = describe_model(model, job.lora);
+  for (int64_t layer = 0; layer < model.layers; ++layer) {
+    for (const WeightInfo& weight : units[1 + layer].weights) {
+      if (weight.shape().size() != 2) continue;
+      per_token_ += (weight.storage == Storage::kTrainable ? 6 : 4) * static_cast<double>(weight.size());
+    }
+  }
+  per_labelled_token_ = (job.lora ? 4 : 6) * static_cast<double>(model.vocab * model.hidden);
+  per_squared_length_ = 6 * static_cast<double>(model.layers * model.heads * model.head_dim);
+}
+
+double FlopCounter::operator()(const Workload& workload) const {
+  return per_token_ * static_cast<double>(workload.tokens) +
+         per_labelled_token_ * static_cast<double>(workload.labelled_tokens) +
+         per_squared_length_ * workload.squared_document_lengths;
+}
+
+}  // namespace braise

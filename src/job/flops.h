@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+
+#include "job/job.h"
+
+namespace braise {
+
+// What some rows amount to.
+struct Workload {
+  int64_t tokens = 0;
+  int64_t labelled_tokens = 0;
+  double squared_document_lengths = 0;
+};
+
+// The arithmetic that training needs, forward and backward: no recompute, causal attention halved, no
+// gradients for frozen weights, and logits only for labelled tokens.
+class FlopCounter {
+ public:
+  explicit FlopCounter(const Job& job);
+
+  double operator()(const Workload& workload) const;
+
+ private:
+  double per_token_ = 0;
+  double per_labelled_token_ = 0;
+  double per_squared_length_ = 0;
+};
+
+}  // namespace braise

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "job/architecture.h"
+
+namespace braise {
+
+// For each of the first `positions` positions, head_dim / 2 cosines and then as many sines.
+std::vector<float> rotary_table(const Architecture& architecture, int64_t positions);
+
+}  // namespace braise
