@@ -1,0 +1,9 @@
+# What needs no LibTorch is kept apart: it compiles and lints several times faster.
+braise_library(train_host PCH core
+  SOURCES metrics.cpp resume.cpp rows.cpp sampling.cpp
+  USES braise_formats)
+
+braise_program(braise-engine PCH aten
+  SOURCES export.cpp hardware.cpp inference.cpp main.cpp micro_batch.cpp step.cpp stored_weights.cpp trace.cpp
+          trainer.cpp training_state.cpp walk.cpp
+  USES braise_model braise_train_host)

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+
+#include "kernels/kernels.h"
+
+namespace braise {
+
+// Rows end to end, as the blocks read them. T is the number of tokens, L of labelled ones.
+struct MicroBatch {
+  Tensor ids;            // int32 [T]
+  Tensor positions;      // int32 [T], from 0 in each document
+  Tensor token_numbers;  // int64 [T]: each token's place in the whole run, which decides its dropout masks
+  Documents documents;
+  std::optional<TokenGroups> groups;  // Only when the embedding is trained.
+  Tensor labelled;                    // int64 [L]: where logits are wanted. Undefined: everywhere.
+  Tensor targets;                     // int32 [L]. Undefined: the head returns logits instead of a loss.
+  int64_t position_limit = 0;         // Above every position.
+};
+
+using Tensors = std::map<std::string, Tensor>;
+
+// Moves a tensor out, so that its memory is freed as soon as the caller is done with it. Undefined if absent.
+inline Tensor take(Tensors& tensors, const std::string& name) {
+  auto node = tensors.extract(name);
+  return node ? std::move(node.mapped()) : Tensor();
+}
+
+// One micro-batch's trip through the blocks.
+struct Pass {
+  const MicroBatch& batch;
+  bool training = false;      // Dropout and FP8 apply.
+  double gradient_scale = 0;  // 1 / the step's labelled tokens
+  bool keep_widest = true;    // False: a layer leaves out its widest activation and computes it again.
+  Tensors* key_value_cache = nullptr;  // For generation: each layer's keys and values so far.
+};
+
+// A part of a model, written as if for one device. It knows nothing of its neighbours, and holds no state
+// between calls: whoever walks the blocks owns the activations, and so can drop, move or recompute them.
+class Block {
+ public:
+  virtual ~Block() = default;
+
+  // Leaves `inputs` unchanged. If `saved` is not null, puts there all that backward() needs.
+  virtual Tensors forward(const Tensors& inputs, const Pass& pass, Tensors* saved) = 0;
+
+  // From the gradients of the outputs to those of the inputs. Adds to the gradients of the block's weights,
+  // and may overwrite what it is given, except for saved inputs.
+  virtual Tensors backward(Tensors gradients, Tensors saved, const Pass& pass) = 0;
+
+  // Whether recomputing and offloading apply.
+  virtual bool is_layer() const { return false; }
+};
+
+}  // namespace braise

@@ -1,0 +1,133 @@
+#include "model/fp8.h"
+
+#include <ATen/ATen.h>
+
+namespace braise {
+namespace {
+
+constexpr double kE4m3Max = 448;
+constexpr double kE5m2Max = 57344;
+// Keeps the scale of a tensor of zeros finite.
+constexpr double kSmallestAmax = 1e-20;
+
+Tensor empty_as(const Tensor& x, at::ScalarType format) {
+  return at::empty(x.sizes(), x.options().dtype(format));
+}
+
+Tensor empty_transposed(const Tensor& x, at::ScalarType format) {
+  return at::empty({x.size(1), x.size(0)}, x.options().dtype(format));
+}
+
+}  // namespace
+
+Fp8Products::Fp8Products(Weight weight, const Placement& placement, const Fp8Scaling& scaling, int64_t index)
+    : weight_(weight), placement_(placement), scaling_(scaling), index_(index) {}
+
+bool Fp8Products::is_active() const {
+  return scaling_.has_history();
+}
+
+void Fp8Products::observe_input(const Tensor& x) const {
+  placement_.kernels.fp8_cast_({}, {}, x, scaling_.scale(index_, Fp8Scaling::kInput),
+                               scaling_.amax(index_, Fp8Scaling::kInput));
+}
+
+void Fp8Products::observe_gradient(const Tensor& gradient) const {
+  placement_.kernels.fp8_cast_({}, {}, gradient, scaling_.scale(index_, Fp8Scaling::kGradient),
+                               scaling_.amax(index_, Fp8Scaling::kGradient));
+}
+
+void Fp8Products::forward_(const Tensor& out, const Tensor& x) {
+  cast_weight();
+  const Tensor cast = empty_as(x, at::kFloat8_e4m3fn);
+  placement_.kernels.fp8_cast_(cast, {}, x, scaling_.scale(index_, Fp8Scaling::kInput),
+                               scaling_.amax(index_, Fp8Scaling::kInput));
+  placement_.kernels.fp8_matmul_(out, cast, plain_weight_, scaling_.unscale(index_, Fp8Scaling::kInput),
+                                 weight_unscale_, /*accumulate=*/false);
+  drop_quantized_base();
+}
+
+Tensor Fp8Products::backward_input_(const Tensor& input_gradient, const Tensor& gradient) {
+  cast_weight();
+  const Tensor cast = empty_as(gradient, at::kFloat8_e5m2);
+  Tensor transposed = weight_.gradient().defined() ? empty_transposed(gradient, at::kFloat8_e5m2) : Tensor();
+  placement_.kernels.fp8_cast_(cast, transposed, gradient, scaling_.scale(index_, Fp8Scaling::kGradient),
+                               scaling_.amax(index_, Fp8Scaling::kGradient));
+  placement_.kernels.fp8_matmul_(input_gradient, cast, transposed_weight_,
+                                 scaling_.unscale(index_, Fp8Scaling::kGradient), weight_unscale_,
+                                 /*accumulate=*/false);
+  drop_quantized_base();
+  return transposed;
+}
+
+void Fp8Products::backward_weight(const Tensor& transposed_gradient, const Tensor& x) const {
+  const Tensor cast = empty_transposed(x, at::kFloat8_e4m3fn);
+  placement_.kernels.fp8_cast_({}, cast, x, scaling_.scale(index_, Fp8Scaling::kInput),
+                               scaling_.amax(index_, Fp8Scaling::kInput));
+  placement_.kernels.fp8_matmul_(weight_.gradient(), transposed_gradient, cast,
+                                 scaling_.unscale(index_, Fp8Scaling::kGradient),
+                                 scaling_.unscale(index_, Fp8Scaling::kInput), /*accumulate=*/true);
+}
+
+void Fp8Products::weight_changed() {
+  if (weight_.info().storage == Storage::kTrainable)
+    plain_weight_ = transposed_weight_ = weight_unscale_ = Tensor();
+}
+
+void Fp8Products::cast_weight() {
+  if (plain_weight_.defined()) return;
+  const Tensor value = weight_.value();
+  const Tensor amax = at::zeros({1}, placement_.options(at::kFloat));
+  if (!weight_unscale_.defined()) {
+    placement_.kernels.fp8_cast_({}, {}, value, at::ones_like(amax), amax);
+    weight_unscale_ = amax.clamp_min(kSmallestAmax) / kE4m3Max;
+  }
+  plain_weight_ = empty_as(value, at::kFloat8_e4m3fn);
+  transposed_weight_ = empty_transposed(value, at::kFloat8_e4m3fn);
+  placement_.kernels.fp8_cast_(plain_weight_, transposed_weight_, value, weight_unscale_.reciprocal(), amax);
+}
+
+// Keeping the casts of an NF4 weight would take four times the memory that quantizing it left.
+void Fp8Products::drop_quantized_base() {
+  if (weight_.info().storage == Storage::kNf4) plain_weight_ = transposed_weight_ = Tensor();
+}
+
+Fp8Scaling::Fp8Scaling(const Fp8Spec& spec, const Placement& placement, int64_t layers)
+    : spec_(spec),
+      placement_(placement),
+      history_(at::zeros({layers * kOperands, spec.history_length}, placement.options(at::kFloat))),
+      amax_(at::zeros({layers * kOperands}, history_.options())),
+      scale_(at::ones_like(amax_)),
+      unscale_(at::ones_like(amax_)),
+      format_max_(at::tensor({kE4m3Max, kE5m2Max}).to(history_.options()).repeat({layers})) {}
+
+Fp8Products& Fp8Scaling::add_layer(Weight weight) {
+  return layers_.emplace_back(weight, placement_, *this, static_cast<int64_t>(layers_.size()));
+}
+
+void Fp8Scaling::end_step() {
+  history_ = at::cat({amax_.unsqueeze(1), history_.narrow(1, 0, spec_.history_length - 1)}, 1);
+  amax_.zero_();
+  update_scales();
+  for (Fp8Products& layer : layers_) layer.weight_changed();
+}
+
+std::vector<std::pair<std::string, Tensor>> Fp8Scaling::histories() const {
+  std::vector<std::pair<std::string, Tensor>> named;
+  named.reserve(layers_.size());
+  for (const Fp8Products& layer : layers_) {
+    named.emplace_back(layer.name(),
+                       history_.narrow(0, static_cast<int64_t>(named.size()) * kOperands, kOperands));
+  }
+  return named;
+}
+
+void Fp8Scaling::update_scales() {
+  const Tensor amax = spec_.most_recent ? history_.select(1, 0) : history_.amax(1);
+  // An operand that has only been zero says nothing about the next step, and gets no scaling.
+  unscale_ = at::where(amax > kSmallestAmax, amax / format_max_, 1.0);
+  scale_ = unscale_.reciprocal();
+  has_history_ = true;
+}
+
+}  // namespace braise

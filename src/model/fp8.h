@@ -1,0 +1,84 @@
+#pragma once
+
+#include <deque>
+#include <string>
+#include <vector>
+
+#include "model/parameters.h"
+
+namespace braise {
+
+class Fp8Scaling;
+
+// The three products of one linear layer in FP8: E4M3 inputs and weights, E5M2 gradients.
+//
+// Inputs and gradients use delayed scaling: their scales come from earlier steps, so they do not depend on
+// how a step is split into micro-batches or ranks. A weight is known before the step, so it is scaled by its
+// own abs-max.
+class Fp8Products {
+ public:
+  Fp8Products(Weight weight, const Placement& placement, const Fp8Scaling& scaling, int64_t index);
+
+  // False during a run's first step, which has no history: it runs unquantized, and only observes.
+  bool is_active() const;
+  void observe_input(const Tensor& x) const;
+  void observe_gradient(const Tensor& gradient) const;
+
+  void forward_(const Tensor& out, const Tensor& x);
+  // Returns the gradient, cast and transposed for backward_weight(), unless the weight is frozen.
+  Tensor backward_input_(const Tensor& input_gradient, const Tensor& gradient);
+  void backward_weight(const Tensor& transposed_gradient, const Tensor& x) const;
+
+  const std::string& name() const { return weight_.info().tensors.front().name; }
+  void weight_changed();
+
+ private:
+  void cast_weight();
+  void drop_quantized_base();
+
+  Weight weight_;
+  Placement placement_;
+  const Fp8Scaling& scaling_;
+  int64_t index_;
+  Tensor plain_weight_, transposed_weight_, weight_unscale_;
+};
+
+// The abs-max history and scales of all linear layers, in a few tensors so that a step updates them at once.
+class Fp8Scaling {
+ public:
+  enum Operand { kInput, kGradient, kOperands };
+
+  Fp8Scaling(const Fp8Spec& spec, const Placement& placement, int64_t layers);
+
+  Fp8Products& add_layer(Weight weight);
+
+  // After an optimizer step: the step's abs-maxima enter the history, and the scales follow.
+  void end_step();
+
+  // Each layer's history, fp32 [kOperands, history_length] with the newest first, under its first tensor's
+  // name.
+  std::vector<std::pair<std::string, Tensor>> histories() const;
+  // Call after writing to histories().
+  void update_scales();
+
+  bool has_history() const { return has_history_; }
+  Tensor amax(int64_t layer, Operand operand) const {
+    return amax_.narrow(0, layer * kOperands + operand, 1);
+  }
+  Tensor scale(int64_t layer, Operand operand) const {
+    return scale_.narrow(0, layer * kOperands + operand, 1);
+  }
+  Tensor unscale(int64_t layer, Operand operand) const {
+    return unscale_.narrow(0, layer * kOperands + operand, 1);
+  }
+
+ private:
+  Fp8Spec spec_;
+  Placement placement_;
+  std::deque<Fp8Products> layers_;
+  Tensor history_;  // [layers * kOperands, history_length]
+  Tensor amax_, scale_, unscale_, format_max_;
+  bool has_history_ = false;
+};
+
+}  // namespace braise

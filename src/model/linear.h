@@ -1,0 +1,67 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "model/block.h"
+#include "model/fp8.h"
+#include "model/parameters.h"
+
+namespace braise {
+
+// What the blocks of one model share.
+struct ModelContext {
+  const Job& job;
+  Placement placement;
+  Fp8Scaling* fp8 = nullptr;
+};
+
+// y = x W^T, where W is trained, frozen or NF4, the product may be FP8, and LoRA may add to some of W's
+// tensors.
+//
+// Backward has two halves, because the second needs x: in between, the backward of whatever made x yields it
+// again, so x is never saved.
+class Linear {
+ public:
+  struct Backward {
+    Tensor input_gradient;
+    Tensor output_gradient;  // Under FP8, cast and transposed.
+    Tensor low_gradient;     // LoRA: of x A^T.
+  };
+
+  Linear(const Unit& unit, std::string role, const ModelContext& context);
+
+  Tensor forward(const Tensor& x, const Pass& pass, Tensors* saved) const;
+  Backward backward_input(const Tensor& gradient, const Pass& pass, Tensors& saved) const;
+  void backward_weights(const Backward& backward, const Tensor& x, const Pass& pass) const;
+
+ private:
+  // LoRA on one of the stacked tensors: adapter i owns rows [i * rank, (i + 1) * rank) of the stacked A.
+  struct Adapter {
+    Weight b;
+    int64_t first_output;
+    int64_t outputs;
+    uint64_t dropout_key;
+  };
+
+  bool uses_fp8(const Pass& pass) const { return fp8_ != nullptr && pass.training && fp8_->is_active(); }
+  bool drops(const Pass& pass) const { return pass.training && dropout_ > 0; }
+  Tensor rank_slice(const Tensor& tensor, int64_t axis, size_t adapter) const;
+  Tensor dropped(const Tensor& x, size_t adapter, const Pass& pass) const;
+  Tensor add_adapters_(const Tensor& y, const Tensor& x, const Pass& pass) const;
+  Tensor backward_adapters_(const Tensor& input_gradient, const Tensor& gradient, const Tensor& low,
+                            const Pass& pass) const;
+
+  const Kernels& kernels_;
+  std::string role_;
+  Weight weight_;
+  Fp8Products* fp8_ = nullptr;
+  std::optional<Weight> a_;
+  std::vector<Adapter> adapters_;
+  int64_t rank_ = 0;
+  double adapter_scale_ = 0;
+  double dropout_ = 0;
+};
+
+}  // namespace braise

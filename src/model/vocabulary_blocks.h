@@ -1,0 +1,43 @@
+#pragma once
+
+#include "model/block.h"
+#include "model/linear.h"
+
+// The two ends of a model, which turn ids into vectors and back. When tied, both hold the same Weight and add
+// into the same gradient.
+namespace braise {
+
+// Nothing in; "hidden" [T, H] out.
+class Embedding : public Block {
+ public:
+  Embedding(Weight table, const ModelContext& context) : kernels_(context.placement.kernels), table_(table) {}
+
+  Tensors forward(const Tensors& inputs, const Pass& pass, Tensors* saved) override;
+  Tensors backward(Tensors gradients, Tensors saved, const Pass& pass) override;
+
+ private:
+  const Kernels& kernels_;
+  Weight table_;
+};
+
+// "hidden" in; "loss", the fp64 sum over labelled tokens, out. For a batch without targets, fp32 "logits" [L,
+// V].
+//
+// Logits exist one chunk at a time and are overwritten by their gradient. So when it is asked to save,
+// forward() already takes the gradient through the output matrix, and must run only once for a micro-batch.
+class Head : public Block {
+ public:
+  Head(Weight norm, Weight output, const ModelContext& context);
+
+  Tensors forward(const Tensors& inputs, const Pass& pass, Tensors* saved) override;
+  Tensors backward(Tensors gradients, Tensors saved, const Pass& pass) override;
+
+ private:
+  Tensor loss_(const Tensor& normed, const Tensor& targets, double gradient_scale) const;
+
+  const Kernels& kernels_;
+  double epsilon_;
+  Weight norm_, output_;
+};
+
+}  // namespace braise

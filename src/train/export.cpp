@@ -1,0 +1,107 @@
+#include "train/export.h"
+
+#include <ATen/ATen.h>
+
+#include "formats/model_folder.h"
+#include "formats/safetensors.h"
+
+namespace braise {
+namespace {
+
+constexpr int64_t kMaxFileBytes = 5'000'000'000;
+constexpr size_t kMaxAssetBytes = size_t{1} << 30;
+
+// The base's tensors for no `lora`, and the adapter's otherwise.
+std::vector<TensorInfo> trained_tensors(const Architecture& architecture,
+                                        const std::optional<LoraSpec>& lora) {
+  return list_tensors(describe_model(architecture, lora), Storage::kTrainable);
+}
+
+void write_tensors(const fs::path& path, const std::vector<TensorInfo>& tensors, const TensorReader& read,
+                   at::ScalarType dtype) {
+  std::vector<StoredTensor> declared;
+  declared.reserve(tensors.size());
+  for (const TensorInfo& tensor : tensors) {
+    declared.push_back({tensor.name, dtype == at::kFloat ? "F32" : "BF16", tensor.shape});
+  }
+  SafetensorsWriter writer(path, declared);
+  for (const TensorInfo& tensor : tensors) {
+    const Tensor on_host = read(tensor).to(dtype).cpu().contiguous();
+    writer.write({static_cast<const char*>(on_host.const_data_ptr()), on_host.nbytes()});
+  }
+  writer.commit();
+}
+
+void write_weight_files(const fs::path& folder, const std::vector<TensorInfo>& tensors,
+                        const TensorReader& read, at::ScalarType dtype) {
+  std::vector<std::vector<TensorInfo>> files;
+  int64_t file_bytes = 0;
+  int64_t total_bytes = 0;
+  for (const TensorInfo& tensor : tensors) {
+    const int64_t bytes = tensor.size() * static_cast<int64_t>(at::elementSize(dtype));
+    if (files.empty() || file_bytes + bytes > kMaxFileBytes) {
+      files.emplace_back();
+      file_bytes = 0;
+    }
+    files.back().push_back(tensor);
+    file_bytes += bytes;
+    total_bytes += bytes;
+  }
+  if (files.size() == 1) return write_tensors(folder / "model.safetensors", tensors, read, dtype);
+
+  Json weight_map = Json::object();
+  for (size_t index = 0; index < files.size(); ++index) {
+    const std::string name = fmt::format("model-{:05}-of-{:05}.safetensors", index + 1, files.size());
+    write_tensors(folder / name, files[index], read, dtype);
+    for (const TensorInfo& tensor : files[index]) weight_map[tensor.name] = name;
+  }
+  write_json(folder / "model.safetensors.index.json",
+             {{"metadata", {{"total_size", total_bytes}}}, {"weight_map", weight_map}});
+}
+
+void copy_assets(const fs::path& folder, const Job& job) {
+  if (job.model.assets_dir.empty()) return;
+  for (const auto& entry : fs::directory_iterator(job.model.assets_dir)) {
+    if (entry.is_regular_file())
+      write_file(folder / entry.path().filename(), read_file(entry, kMaxAssetBytes));
+  }
+}
+
+}  // namespace
+
+void write_model(const fs::path& folder, const Job& job, const TensorReader& read, at::ScalarType dtype) {
+  const Architecture& architecture = job.model.architecture;
+  std::map<std::string, TensorInfo> adapters;
+  if (job.lora) {
+    for (const TensorInfo& tensor : trained_tensors(architecture, job.lora)) adapters[tensor.name] = tensor;
+  }
+  const auto merged = [&](const TensorInfo& tensor) {
+    Tensor base = read(tensor);
+    const auto a = adapters.find(adapter_tensor_name(tensor.name, 'A'));
+    if (a == adapters.end()) return base;
+    const auto widened = [&](const Tensor& values) { return values.to(base.device(), at::kFloat); };
+    const Tensor b = widened(read(adapters.at(adapter_tensor_name(tensor.name, 'B'))));
+    return at::addmm(widened(base), b, widened(read(a->second)), 1,
+                     job.lora->alpha / static_cast<double>(job.lora->rank));
+  };
+  copy_assets(folder, job);
+  write_weight_files(folder, trained_tensors(architecture, std::nullopt), merged, dtype);
+  Json config = config_from_architecture(architecture, job.model.config);
+  // transformers 5 reads the first and 4 the second.
+  config["dtype"] = dtype == at::kFloat ? "float32" : "bfloat16";
+  config["torch_dtype"] = config["dtype"].get<std::string>();
+  write_json(folder / "config.json", config);
+}
+
+void write_adapter(const fs::path& folder, const Job& job, const TensorReader& read) {
+  copy_assets(folder, job);
+  write_tensors(folder / "adapter_model.safetensors", trained_tensors(job.model.architecture, job.lora), read,
+                at::kFloat);
+  // A relative path would mean something else to whoever loads the adapter; a Hub name means the same
+  // everywhere.
+  const ModelSpec& base = job.model;
+  const bool is_hub_name = !base.source.empty() && base.weights_dir.find("/models--") != std::string::npos;
+  write_adapter_config(folder, *job.lora, is_hub_name ? base.source : base.weights_dir);
+}
+
+}  // namespace braise

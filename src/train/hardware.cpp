@@ -1,0 +1,50 @@
+#include "train/hardware.h"
+
+#include <fmt/ranges.h>
+
+#include "kernels/twin_check.h"
+
+namespace braise {
+namespace {
+
+at::Device choose_device(Accelerator wanted) {
+  if (wanted != Accelerator::kCpu && gpu_available()) return {at::kCUDA, 0};
+  if (wanted == Accelerator::kGpu) {
+    refuse(
+        "trainer.accelerator is gpu, but this machine or this build has none; set trainer.accelerator=cpu");
+  }
+  return at::kCPU;
+}
+
+// A driver, library or chip that computes wrongly must stop the run before it costs anything.
+void check_kernels(const Placement& placement, const DeviceInfo& device) {
+  std::vector<std::string> lines;
+  for (const TwinMismatch& mismatch : check_against_twins(placement.kernels, placement.device,
+                                                          placement.dtype, CheckDepth::kQuick, /*seed=*/0)) {
+    lines.push_back(fmt::format("{}: {}", mismatch.kernel, mismatch.detail));
+  }
+  if (lines.empty()) return;
+  fail(
+      "on {}, kernels disagree with their plain versions:\n  - {}\nmodel.fused_kernels=false trains without "
+      "them",
+      device.name, fmt::join(lines, "\n  - "));
+}
+
+}  // namespace
+
+Hardware::Hardware(Job& job) : device_(choose_device(job.compute.accelerator)) {
+  ComputeSpec& compute = job.compute;
+  compute.accelerator = device_.is_cpu() ? Accelerator::kCpu : Accelerator::kGpu;
+  if (compute.precision == Precision::kAuto) {
+    compute.precision = device_.is_cpu() && !compute.fp8 ? Precision::kFloat32 : Precision::kBFloat16;
+  }
+  dtype_ = compute.precision == Precision::kFloat32 ? at::kFloat : at::kBFloat16;
+  initialize_device(device_, compute.deterministic);
+  info_ = describe_device(device_);
+  if (compute.fp8 && !info_.supports_fp8) refuse("{} has no FP8 arithmetic; set model.fp8=false", info_.name);
+  kernels_ = compute.fused_kernels ? make_fused_kernels(device_, compute.deterministic)
+                                   : std::make_unique<Kernels>();
+  if (compute.fused_kernels && !device_.is_cpu()) check_kernels(placement(), info_);
+}
+
+}  // namespace braise

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <memory>
+
+#include "job/job.h"
+#include "kernels/device.h"
+#include "model/parameters.h"
+
+namespace braise {
+
+// The device and kernels that a job runs on.
+class Hardware {
+ public:
+  // Settles the job's accelerator and precision. Refuses a job that this machine cannot run.
+  explicit Hardware(Job& job);
+
+  Placement placement() const { return {*kernels_, device_, dtype_}; }
+  const DeviceInfo& info() const { return info_; }
+
+ private:
+  at::Device device_;
+  at::ScalarType dtype_;
+  DeviceInfo info_;
+  std::unique_ptr<Kernels> kernels_;
+};
+
+}  // namespace braise

@@ -1,0 +1,95 @@
+#include "train/inference.h"
+
+#include <ATen/ATen.h>
+
+#include <cmath>
+
+#include "base/random.h"
+#include "train/events.h"
+#include "train/micro_batch.h"
+#include "train/rows.h"
+#include "train/sampling.h"
+#include "train/walk.h"
+
+namespace braise {
+namespace {
+
+// fp32 [positions, V] on the host.
+Tensor next_logits(const Model& model, const std::vector<int32_t>& ids, int32_t earlier, Tensors* cache) {
+  const MicroBatch batch =
+      make_generation_batch(ids, earlier, /*all_logits=*/cache == nullptr, model.placement().device);
+  return walk_forward(model, {.batch = batch, .key_value_cache = cache}).at("logits").cpu();
+}
+
+std::span<const float> row_of(const Tensor& logits, int64_t row) {
+  return {logits.const_data_ptr<float>() + row * logits.size(1), static_cast<size_t>(logits.size(1))};
+}
+
+void emit_logits(const Model& model, const std::vector<int32_t>& ids) {
+  const Tensor logits = next_logits(model, ids, 0, nullptr);
+  Json values = Json::array();
+  for (int64_t position = 0; position < logits.size(0); ++position) {
+    const std::span<const float> row = row_of(logits, position);
+    values.push_back(std::vector<float>(row.begin(), row.end()));
+  }
+  emit("logits", {{"values", values}});
+}
+
+void generate(const Model& model, std::vector<int32_t> fresh, const Json& request) {
+  const Sampling sampling{request.value("temperature", 1.0), request.value("top_k", int64_t{0}),
+                          request.value("top_p", 1.0)};
+  const uint64_t key = random_key(request.value("seed", uint64_t{0}), "sampling");
+  const auto stop_ids = request.value("stop_ids", std::vector<int32_t>());
+  const int64_t limit = request.value("max_new_tokens", int64_t{64});
+  Tensors cache;
+  int32_t earlier = 0;
+  for (int64_t count = 0; count < limit; ++count) {
+    const Tensor logits = next_logits(model, fresh, earlier, &cache);
+    const int32_t id = sample_token(row_of(logits, 0), sampling, random_word(key, count));
+    if (std::ranges::find(stop_ids, id) != stop_ids.end()) return emit("generated", {{"reason", "stop"}});
+    emit("token", {{"id", id}});
+    earlier += static_cast<int32_t>(fresh.size());
+    fresh = {id};
+  }
+  emit("generated", {{"reason", "length"}});
+}
+
+}  // namespace
+
+Evaluation evaluate(const Model& model, const TokenShards& shards, const ValidationSpec& spec) {
+  const double share = spec.share > 0 ? std::min(spec.share, 1.0) : 1.0;
+  Evaluation result{.rows = static_cast<int64_t>(std::ceil(share * static_cast<double>(shards.rows())))};
+  if (spec.max_batches > 0) result.rows = std::min(result.rows, spec.max_batches * spec.micro_rows);
+  Tensor total = at::zeros({}, model.placement().options(at::kDouble));
+  for (int64_t first = 0; first < result.rows; first += spec.micro_rows) {
+    std::vector<Row> rows;
+    for (int64_t index = first; index < std::min(first + spec.micro_rows, result.rows); ++index) {
+      rows.push_back(shards.row(index));
+    }
+    result.labelled_tokens += measure(rows).labelled_tokens;
+    const MicroBatch batch = make_evaluation_batch(rows, model.placement().device);
+    total.add_(walk_forward(model, {.batch = batch}).at("loss"));
+  }
+  if (result.labelled_tokens == 0) refuse("the validation rows have no labelled token; check their labels");
+  result.loss = total.item<double>() / static_cast<double>(result.labelled_tokens);
+  return result;
+}
+
+void serve_generation(const Model& model, int64_t vocabulary, std::istream& requests) {
+  for (std::string line; std::getline(requests, line);) {
+    const Json request = parse_json(line, "the request");
+    const auto ids = request.value("ids", std::vector<int32_t>());
+    if (ids.empty()) refuse("the prompt has no tokens; give it some text");
+    for (const int32_t id : ids) {
+      if (id < 0 || id >= vocabulary)
+        refuse("the prompt holds the id {}, outside the vocabulary of {}", id, vocabulary);
+    }
+    if (request.value("logits", false)) {
+      emit_logits(model, ids);
+    } else {
+      generate(model, ids, request);
+    }
+  }
+}
+
+}  // namespace braise

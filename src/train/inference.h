@@ -1,0 +1,22 @@
+#pragma once
+
+#include <istream>
+
+#include "formats/token_shards.h"
+#include "model/model.h"
+
+namespace braise {
+
+struct Evaluation {
+  double loss = 0;  // per labelled token
+  int64_t labelled_tokens = 0;
+  int64_t rows = 0;
+};
+
+// Reads the rows in order, so every pass sees the same ones.
+Evaluation evaluate(const Model& model, const TokenShards& shards, const ValidationSpec& spec);
+
+// Answers the requests that docs/engine.md describes, until the stream ends.
+void serve_generation(const Model& model, int64_t vocabulary, std::istream& requests);
+
+}  // namespace braise

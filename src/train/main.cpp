@@ -1,0 +1,169 @@
+#include <ATen/ATen.h>
+#include <c10/core/InferenceMode.h>
+
+#include <csignal>
+#include <iostream>
+
+#include "job/check.h"
+#include "train/events.h"
+#include "train/export.h"
+#include "train/hardware.h"
+#include "train/inference.h"
+#include "train/rows.h"
+#include "train/stored_weights.h"
+#include "train/trainer.h"
+
+namespace braise {
+namespace {
+
+constexpr const char* kUsage =
+    "usage: braise-engine train|eval|generate job.json\n"
+    "       braise-engine export job.json FOLDER [--adapter] [--dtype fp32|bf16] [--base trained|original]";
+
+// The weights of a job that is used and not trained.
+class Inference {
+ public:
+  explicit Inference(Job job) : job_(without_fp8(std::move(job))), hardware_(job_) {
+    if (!job_.checkpoint.resume_from.empty()) checkpoint_ = open_checkpoint(job_.checkpoint.resume_from);
+    weights_.emplace(job_, checkpoint_ ? &*checkpoint_ : nullptr, hardware_.placement());
+  }
+
+  void eval() {
+    const auto shards = open_shards(job_.data.validation_shards, job_.model.architecture);
+    const Evaluation result = evaluate(*load(), *shards, job_.validation);
+    if (!std::isfinite(result.loss))
+      fail("the loss is not finite; the model's weights have diverged or are damaged");
+    emit("eval", {{"loss", result.loss},
+                  {"perplexity", std::exp(result.loss)},
+                  {"labelled_tokens", result.labelled_tokens},
+                  {"rows", result.rows}});
+  }
+
+  void generate() { serve_generation(*load(), job_.model.architecture.vocab, std::cin); }
+
+  void export_to(const fs::path& folder, const std::vector<std::string>& flags) {
+    at::ScalarType dtype = hardware_.placement().dtype;
+    bool adapter = false;
+    bool trained_base = true;
+    for (size_t index = 0; index < flags.size(); ++index) {
+      const std::string& flag = flags[index];
+      const std::string value = flag != "--adapter" && index + 1 < flags.size() ? flags[++index] : "";
+      if (flag == "--adapter") {
+        adapter = true;
+      } else if (flag == "--dtype" && (value == "fp32" || value == "bf16")) {
+        dtype = value == "fp32" ? at::kFloat : at::kBFloat16;
+      } else if (flag == "--base" && (value == "trained" || value == "original")) {
+        trained_base = value == "trained";
+      } else {
+        refuse("{}", kUsage);
+      }
+    }
+    if (adapter && !job_.lora) refuse("this is not a LoRA run, so it has no adapter to export");
+    const TensorReader read = reader(trained_base);
+    AtomicDirectory directory(folder);
+    if (adapter) {
+      write_adapter(directory.staging(), job_, read);
+    } else {
+      write_model(directory.staging(), job_, read, dtype);
+    }
+    directory.commit();
+    emit("export",
+         {{"step", checkpoint_ ? checkpoint_->manifest.progress.step : 0}, {"path", folder.string()}});
+  }
+
+ private:
+  // FP8 is for training only.
+  static Job without_fp8(Job job) {
+    job.compute.fp8.reset();
+    return job;
+  }
+
+  std::unique_ptr<Model> load() {
+    auto model = std::make_unique<Model>(job_, hardware_.placement(), /*training=*/false);
+    load_weights(*model, *weights_);
+    return model;
+  }
+
+  TensorReader reader(bool trained_base) const {
+    std::map<std::string, Storage> frozen;
+    for (const Storage storage : {Storage::kFrozen, Storage::kNf4}) {
+      for (const TensorInfo& tensor :
+           list_tensors(describe_model(job_.model.architecture, job_.lora), storage)) {
+        if (trained_base) frozen[tensor.name] = storage;
+      }
+    }
+    return [this, frozen](const TensorInfo& tensor) {
+      const auto found = frozen.find(tensor.name);
+      if (found == frozen.end()) return weights_->read(tensor);
+      // A unit of one tensor rounds or quantizes it exactly as training did.
+      Unit unit({"", {{"", {tensor}, found->second}}}, hardware_.placement(), /*training=*/false);
+      unit.assign(tensor, weights_->read(tensor));
+      return unit.read(tensor);
+    };
+  }
+
+  Job job_;
+  Hardware hardware_;
+  std::optional<OpenCheckpoint> checkpoint_;
+  std::optional<StoredWeights> weights_;
+};
+
+void run(const std::vector<std::string>& words, Job& job) {
+  const bool exporting = words.size() >= 3 && words[0] == "export";
+  if (words.size() != 2 && !exporting) refuse("{}", kUsage);
+  job = job_from_json(read_json(words[1]), words[1]);
+  check_job(job, words[1]);
+  const c10::InferenceMode no_autograd;
+  if (words[0] == "train") return train(job);
+  if (words[0] == "eval") return Inference(job).eval();
+  if (words[0] == "generate") return Inference(job).generate();
+  if (exporting) return Inference(job).export_to(words[2], {words.begin() + 3, words.end()});
+  refuse("{}", kUsage);
+}
+
+std::string memory_advice(const Job& job) {
+  std::vector<std::string> advice;
+  if (job.batch.micro_rows > 1) {
+    advice.push_back(fmt::format("model.train_batch_size={} model.global_batch_size={} (the same training)",
+                                 job.batch.micro_rows / 2, job.batch.global_rows));
+  }
+  if (job.compute.recompute != Recompute::kFull) advice.emplace_back("model.activation_checkpointing=true");
+  if (!job.compute.offload_activations) advice.emplace_back("model.offload_activations=true (on a GPU)");
+  advice.push_back(fmt::format("a model.max_context_width below {}", job.data.row_length));
+  if (!job.lora) advice.emplace_back("model.peft.peft_type=lora (trains adapters only)");
+  if (!job.lora || !job.lora->quantize_base)
+    advice.emplace_back("model.peft.peft_type=qlora_4bit (a 4-bit base)");
+  return fmt::format("out of memory. Each of these needs less:\n  - {}", fmt::join(advice, "\n  - "));
+}
+
+int report(const std::string& message, int status) {
+  emit_message("error", message);
+  fmt::print(stderr, "error: {}\n", message);
+  return status;
+}
+
+}  // namespace
+}  // namespace braise
+
+int main(int count, char** arguments) {
+  using namespace braise;
+  // A closed pipe or a file size limit should be an error that we can report, not a death.
+  for (const int signal : {SIGPIPE, SIGXFSZ}) std::signal(signal, SIG_IGN);
+  Job job;
+  try {
+    run({arguments + 1, arguments + count}, job);
+    return 0;
+  } catch (const InputError& error) {
+    return report(error.what(), kExitBadInput);
+  } catch (const c10::OutOfMemoryError&) {
+    return report(memory_advice(job), kExitFailure);
+  } catch (const std::bad_alloc&) {
+    return report(memory_advice(job), kExitFailure);
+  } catch (const c10::Error& error) {
+    const std::string message = error.what_without_backtrace();
+    const bool host_memory = message.find("can't allocate memory") != std::string::npos;
+    return report(host_memory ? memory_advice(job) : message, kExitFailure);
+  } catch (const std::exception& error) {
+    return report(error.what(), kExitFailure);
+  }
+}

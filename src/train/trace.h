@@ -1,0 +1,11 @@
+#pragma once
+
+#include "base/files.h"
+
+// A Chrome trace of operators, blocks and GPU kernels, through LibTorch's profiler.
+namespace braise {
+
+void start_trace(bool with_gpu);
+void finish_trace(const fs::path& path);
+
+}  // namespace braise

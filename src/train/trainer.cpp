@@ -1,0 +1,265 @@
+#include "train/trainer.h"
+
+#include <ATen/Parallel.h>
+
+#include <chrono>
+#include <cmath>
+#include <csignal>
+
+#include "job/schedule.h"
+#include "train/events.h"
+#include "train/export.h"
+#include "train/hardware.h"
+#include "train/inference.h"
+#include "train/metrics.h"
+#include "train/rows.h"
+#include "train/step.h"
+#include "train/stored_weights.h"
+#include "train/trace.h"
+#include "train/training_state.h"
+
+namespace braise {
+namespace {
+
+volatile std::sig_atomic_t stop_requested = 0;
+
+bool is_due(int64_t step, int64_t period) {
+  return period > 0 && step % period == 0;
+}
+
+void announce_changed_horizon(const Manifest& stored, const Job& job) {
+  const Schedule& before = stored.job.schedule;
+  if (before.decay_steps == job.schedule.decay_steps) return;
+  const int64_t step = stored.progress.step;
+  emit_message("note",
+               fmt::format("the schedule now spans {} steps instead of {}, so step {} uses the rate {:.4g} "
+                           "instead of {:.4g}",
+                           job.schedule.decay_steps, before.decay_steps, step + 1,
+                           learning_rate(job.schedule, step), learning_rate(before, step)));
+}
+
+class Trainer {
+ public:
+  Trainer(const Job& job, const Hardware& hardware, const OpenCheckpoint* start)
+      : job_(job),
+        hardware_(hardware),
+        count_flops_(job),
+        model_(job, hardware.placement(), /*training=*/true) {
+    if (job.validation.share > 0 && !job.data.validation_shards.empty()) {
+      validation_ = open_shards(job.data.validation_shards, job.model.architecture);
+    }
+    const StoredWeights weights(job, start, hardware.placement());
+    load_weights(model_, weights);
+    frozen_checksum_ = weights.frozen_checksum();
+    if (start != nullptr) {
+      load_optimizer_state(model_, *start);
+      progress_ = start->manifest.progress;
+      last_checkpoint_ = start->folder;
+    }
+    note_memory("loaded");
+  }
+
+  void run(const TrainingRows& rows) {
+    MetricsLog metrics(job_, progress_.step);
+    announce_start();
+    while (progress_.step < job_.max_steps && stop_requested == 0) {
+      const Json line = run_step(rows);
+      metrics.record(line);
+      emit("step", line);
+      if (!memory_by_phase_.is_null()) emit("memory", std::exchange(memory_by_phase_, nullptr));
+
+      const CheckpointSpec& policy = job_.checkpoint;
+      const bool last = progress_.step == job_.max_steps;
+      const bool stopping = stop_requested != 0 && !last;
+      if (is_due(progress_.step, policy.every_steps) || stopping || (last && policy.save_last)) save(metrics);
+      if (is_due(progress_.step, policy.export_every_steps) || (last && policy.export_last)) export_model();
+    }
+    const bool finished = progress_.step >= job_.max_steps;
+    const bool unsaved = progress_.step > 0 && last_checkpoint_ != checkpoint_path(job_, progress_.step);
+    if (unsaved && finished) mark_finished(job_, progress_);
+    if (unsaved && !finished) save(metrics);  // The signal came while exporting.
+    if (tracing_) end_trace();
+    emit("end", {{"status", finished ? "finished" : "stopped"}, {"step", progress_.step}});
+  }
+
+  void export_model() {
+    refuse_to_keep_broken_weights();
+    std::map<std::string, const Unit*> owners;
+    model_.for_each_tensor(
+        [&](Unit& unit, const WeightInfo&, const TensorInfo& tensor) { owners[tensor.name] = &unit; });
+    const TensorReader read = [&](const TensorInfo& tensor) { return owners.at(tensor.name)->read(tensor); };
+
+    const fs::path folder = export_path(job_, progress_.step);
+    const fs::path inner = job_.lora ? "final-model" : "";
+    AtomicDirectory directory(folder);
+    if (job_.lora) write_adapter(directory.staging(), job_, read);
+    write_model(directory.staging() / inner, job_, read, model_.placement().dtype);
+    directory.commit();
+
+    const fs::path model_folder = job_.lora ? folder / inner : folder;
+    Json event = {{"step", progress_.step}, {"path", model_folder.string()}};
+    if (job_.lora) {
+      replace_symlink(fs::path(job_.output.run_dir) / "adapter", folder);
+      event["adapter"] = folder.string();
+    }
+    replace_symlink(fs::path(job_.output.run_dir) / "model", model_folder);
+    if (job_.lora && job_.lora->quantize_base) {
+      emit_message("note",
+                   "the adapter is merged into the dequantized base that training saw; `export --base "
+                   "original` merges it into the original instead");
+    }
+    emit("export", event);
+  }
+
+ private:
+  void announce_start() const {
+    const std::vector<UnitInfo> units = describe_model(job_.model.architecture, job_.lora);
+    const ParameterCount parameters = count_parameters(units);
+    Json event = {{"device", hardware_.info().name},
+                  {"precision", job_.compute.fp8                         ? "fp8"
+                                : model_.placement().dtype == at::kFloat ? "fp32"
+                                                                         : "bf16"},
+                  {"threads", at::get_num_threads()},
+                  {"parameters", parameters.total},
+                  {"trainable_parameters", parameters.trainable},
+                  {"step", progress_.step},
+                  {"max_steps", job_.max_steps},
+                  {"resumed_from", last_checkpoint_.empty() ? Json() : Json(last_checkpoint_.string())}};
+    if (job_.lora && job_.lora->quantize_base) {
+      int64_t bytes = 0;
+      int64_t values = 0;
+      for (const Unit& unit : model_.units()) bytes += unit.nf4_bytes();
+      for (const TensorInfo& tensor : list_tensors(units, Storage::kNf4)) values += tensor.size();
+      event.update({{"nf4_bytes", bytes}, {"nf4_values", values}});
+    }
+    emit("start", event);
+  }
+
+  // Returns the step's line of metrics.
+  Json run_step(const TrainingRows& rows) {
+    const int64_t step = progress_.step + 1;
+    if (!tracing_ && step >= job_.output.trace_first_step && step <= job_.output.trace_last_step) {
+      start_trace(/*with_gpu=*/!model_.placement().device.is_cpu());
+      tracing_ = true;
+    }
+    const auto began = std::chrono::steady_clock::now();
+    const StepResult result =
+        train_step(model_, job_, progress_, rows.read(progress_.rows, job_.batch.global_rows),
+                   [&](const char* phase) { note_memory(phase); });
+    const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count();
+    if (tracing_ && step == job_.output.trace_last_step) end_trace();
+    if (!std::isfinite(result.loss)) stop_diverged("the loss is", step);
+    if (!std::isfinite(result.gradient_norm)) stop_diverged("the gradient is", step);
+    progress_ = {step, progress_.rows + job_.batch.global_rows, progress_.tokens + result.workload.tokens};
+
+    const double flops_per_second = count_flops_(result.workload) / seconds;
+    Json line = {{"step", step},
+                 {"loss", result.loss},
+                 {"grad_norm", result.gradient_norm},
+                 {"lr", result.learning_rate},
+                 {"tokens", progress_.tokens},
+                 {"step_seconds", seconds},
+                 {"tokens_per_second", static_cast<double>(result.workload.tokens) / seconds},
+                 {"peak_memory_bytes", memory_use(model_.placement().device).peak_bytes},
+                 {"tflops", flops_per_second / 1e12}};
+    if (const double peak = hardware_.info().peak_bf16_flops; peak > 0) line["mfu"] = flops_per_second / peak;
+    if (validation_ && (is_due(step, job_.validation.every_steps) || step == job_.max_steps)) {
+      const double loss = evaluate(model_, *validation_, job_.validation).loss;
+      if (!std::isfinite(loss)) stop_diverged("the validation loss is", step);
+      line["val_loss"] = loss;
+    }
+    return line;
+  }
+
+  void end_trace() {
+    const fs::path path = fs::path(job_.output.run_dir) / "trace.json";
+    finish_trace(path);
+    tracing_ = false;
+    emit_message("note", fmt::format("wrote a Chrome trace to {}", path.string()));
+  }
+
+  // Only during a launch's first step.
+  void note_memory(const char* phase) {
+    if (memory_by_phase_.is_null() || memory_by_phase_.contains(phase)) return;
+    const MemoryUse use = memory_use(model_.placement().device);
+    memory_by_phase_[phase] = {{"bytes", use.current_bytes}, {"peak_bytes", use.peak_bytes}};
+  }
+
+  void save(MetricsLog& metrics) {
+    refuse_to_keep_broken_weights();
+    metrics.sync();
+    const fs::path folder = checkpoint_path(job_, progress_.step);
+    save_training_state(model_, {job_, progress_, frozen_checksum_}, folder);
+    last_checkpoint_ = folder;
+    prune_checkpoints(job_, progress_.step);
+    emit("checkpoint", {{"step", progress_.step}, {"path", folder.string()}});
+  }
+
+  // A finite gradient can still overflow the weights, which only the next step's loss would show.
+  void refuse_to_keep_broken_weights() const {
+    if (!weights_are_finite(model_)) stop_diverged("the weights are", progress_.step);
+  }
+
+  [[noreturn]] void stop_diverged(const char* subject, int64_t step) const {
+    fail(
+        "{} not finite at step {}, so training stopped and that step was not saved{}. Lower model.optim.lr "
+        "or "
+        "lengthen the warm-up, and check the data and the starting weights",
+        subject, step,
+        last_checkpoint_.empty()
+            ? ""
+            : fmt::format("; the last good checkpoint is {}", last_checkpoint_.string()));
+  }
+
+  const Job& job_;
+  const Hardware& hardware_;
+  FlopCounter count_flops_;
+  Model model_;
+  std::unique_ptr<TokenShards> validation_;
+  Progress progress_;
+  std::string frozen_checksum_;
+  fs::path last_checkpoint_;
+  Json memory_by_phase_ = Json::object();
+  bool tracing_ = false;
+};
+
+// A kill may have come between the last checkpoint and the export or its link.
+bool lacks_export(const Job& job, int64_t step) {
+  const fs::path folder = export_path(job, step);
+  std::error_code absent;
+  return job.checkpoint.export_last && !fs::equivalent(fs::path(job.output.run_dir) / "model",
+                                                       job.lora ? folder / "final-model" : folder, absent);
+}
+
+}  // namespace
+
+void train(Job job) {
+  for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, [](int) { stop_requested = 1; });
+  if (job.output.run_dir.empty()) refuse("the job has no output.run_dir");
+  if (job.checkpoint.dir.empty()) job.checkpoint.dir = fs::path(job.output.run_dir) / "checkpoints";
+  const Hardware hardware(job);
+  const TrainingRows rows(job);
+  settle_step_counts(job, rows.rows_per_epoch());
+  job.data.fingerprint = rows.fingerprint();
+
+  const int64_t finished_step = marked_finished_step(job);
+  if (finished_step >= job.max_steps)
+    return emit("end", {{"status", "already_finished"}, {"step", finished_step}});
+  const std::optional<OpenCheckpoint> start = find_starting_point(job);
+  const int64_t step = start ? start->manifest.progress.step : 0;
+  remove_unfinished_saves(job);
+  if (step >= job.max_steps) {
+    if (step == job.max_steps && lacks_export(job, step)) Trainer(job, hardware, &*start).export_model();
+    return emit("end", {{"status", "already_finished"}, {"step", step}});
+  }
+  if (finished_step > step) {
+    emit_message("warning",
+                 fmt::format("the run ended at step {} without a checkpoint (save_last is false), so it "
+                             "trains again from step {}",
+                             finished_step, step + 1));
+  }
+  if (start) announce_changed_horizon(start->manifest, job);
+  Trainer(job, hardware, start ? &*start : nullptr).run(rows);
+}
+
+}  // namespace braise

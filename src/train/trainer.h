@@ -1,0 +1,10 @@
+#pragma once
+
+#include "job/job.h"
+
+namespace braise {
+
+// Runs the job to its last step, or until SIGINT or SIGTERM, from wherever it had got to.
+void train(Job job);
+
+}  // namespace braise
