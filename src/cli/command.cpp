@@ -26,8 +26,8 @@ std::vector<Command> all_commands() {
   std::vector<Command> commands;
   // commands.push_back(run_command());
 
-  // commands.push_back(config_command());
-  // commands.push_back(recipes_command());
+  commands.push_back(config_command());
+  commands.push_back(recipes_command());
 
   // commands.push_back(data_prepare_command());
   // commands.push_back(data_preview_command());

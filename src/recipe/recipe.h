@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -23,13 +24,19 @@ struct LoadedJob {
             // adds.
   Json configuration;                 // As compose_configuration() gives it.
   std::vector<std::string> warnings;  // For the user to read before the run starts.
+  std::string results_dir;            // base_results_dir, absolute.
+  // env_vars, for the engine's process. It may hold secrets: never write it to a file or a log.
+  std::map<std::string, std::string> environment;
 };
 
-// `arguments` are the command's words: RECIPE (a catalog name or a YAML path, or `recipes=NAME`) and
-// overrides.
+// `arguments` are the command's words: RECIPE (a catalog name or a YAML path, or `recipes=NAME`),
+// overrides, and Hydra's --config-path and --config-name.
 
 // The composed, resolved configuration in the files' own keys, with secrets masked. Needs no data or model.
-Json compose_configuration(const std::vector<std::string>& arguments);
+// Like Hydra it takes any key; `warnings` gets the unknown keys and wrong values that load_job() would
+// refuse.
+Json compose_configuration(const std::vector<std::string>& arguments,
+                           std::vector<std::string>* warnings = nullptr);
 
 // Refuses with all the mistakes at once, each with its file and line or its override. Writes nothing.
 LoadedJob load_job(const std::vector<std::string>& arguments, const ModelSource& source);

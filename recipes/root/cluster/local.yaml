@@ -1,0 +1,2 @@
+# This machine. It needs no settings.
+{}

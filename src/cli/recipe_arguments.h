@@ -1,0 +1,26 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "cli/command.h"
+
+namespace braise {
+
+// `options`, and those that every command with a RECIPE takes.
+inline std::vector<Option> with_recipe_options(std::vector<Option> options) {
+  options.push_back({"--config-path", "FOLDER", "Compose from the root configuration and groups in FOLDER"});
+  options.push_back({"--config-name", "NAME", "The root configuration's file name (default: config)"});
+  return options;
+}
+
+// What load_job() and compose_configuration() take.
+inline std::vector<std::string> recipe_arguments(const Invocation& invocation) {
+  std::vector<std::string> arguments = invocation.words;
+  for (const std::string name : {"--config-path", "--config-name"}) {
+    if (invocation.has(name)) arguments.push_back(name + "=" + invocation.options.at(name));
+  }
+  return arguments;
+}
+
+}  // namespace braise

@@ -1,0 +1,228 @@
+#include "recipe/keys.h"
+
+namespace braise {
+namespace {
+
+// Far above any real run, and low enough that products of two counts do not overflow.
+constexpr double kLargestCount = 2e9;
+constexpr double kLongestRow = 1 << 24;
+
+constexpr Domain kBool{Type::kBool};
+constexpr Domain kText{Type::kText};
+constexpr Domain kTexts{Type::kTexts};
+constexpr Domain kAnything{Type::kAnything};
+constexpr Domain kCount{Type::kInteger, "", 1, kLargestCount};
+constexpr Domain kCountOrZero{Type::kInteger, "", 0, kLargestCount};
+constexpr Domain kCountOrMinusOne{Type::kInteger, "", -1, kLargestCount};
+constexpr Domain kPositive{.type = Type::kNumber, .minimum = 0, .open_minimum = true};
+constexpr Domain kNotNegative{.type = Type::kNumber, .minimum = 0};
+constexpr Domain kBelowOne{.type = Type::kNumber, .minimum = 0, .maximum = 1, .open_maximum = true};
+constexpr Domain kPrecision{Type::kWord, "auto|bf16|bf16-mixed|32|32-true|fp32|16|16-mixed|fp16"};
+constexpr Effect kNoEffect = Effect::kNone;
+
+constexpr Domain words(std::string_view choices) {
+  return {Type::kWord, choices};
+}
+
+// clang-format off
+constexpr Key kRoot[] = {
+  {"base_results_dir", kText, "./results", "Holds a folder for each run"},
+  {"cluster_type", words("local|slurm|bcm|k8s|sm_jobs"), "local", "Where the run starts. `cluster=NAME` sets it"},
+  {"cluster", kAnything, "", "The settings of the chosen cluster type; `local` has none"},
+  {"env_vars", kAnything, "", "Environment variables of the training process. Null leaves one out"},
+  {"container", kText, "", "The image to run in"},
+  {"git.repo_url_or_path", kText, "", "Other training code to run"},
+  {"git.entry_script", kText, "", "The script of that code"},
+  {"git.branch", kText, "", "Its branch", kNoEffect},
+  {"git.commit", kText, "", "Its commit", kNoEffect},
+  {"git.token", kText, "", "A secret to fetch it with", kNoEffect},
+  {"instance_type", kText, "p5.48xlarge", "The kind of node on a cluster", kNoEffect},
+  {"debug", kBool, "false", "Upstream's launcher switch", kNoEffect},
+  {"training_config", kText, "", "The recipe's name, filled in for you", kNoEffect},
+};
+
+constexpr Key kRun[] = {
+  {"run.name", kText, "", "Names the run's folder. Unset: the recipe's file name"},
+  {"run.model_type", kText, "hf", "The recipe's dialect"},
+  {"run.sample_prompt", kText, "", "`run` ends by printing the model's continuation of this text"},
+  {"run.trace_first_step", kCount, "", "Write a Chrome trace from this step"},
+  {"run.trace_last_step", kCount, "", "The trace's last step. Unset: its first"},
+  {"run.results_dir", kText, "", "Where launch files go on a cluster", kNoEffect},
+  {"run.time_limit", kText, "", "The time to ask a scheduler for", kNoEffect},
+  {"use_smp_model", kBool, "true", "False turns FP8 off, as upstream. It does nothing else"},
+  {"name", kText, "", "A label", kNoEffect},
+  {"distributed_backend", words("nccl|smddp|gloo"), "", "Upstream's library for collectives", kNoEffect},
+  {"log_perf_metrics", kBool, "", "Throughput is always logged", kNoEffect},
+};
+
+constexpr Key kTrainer[] = {
+  {"devices", {Type::kInteger, "auto", 1, kLargestCount}, "1", "Processes on each node; `auto` is 1"},
+  {"num_nodes", kCount, "1", "Nodes"},
+  {"accelerator", words("auto|cpu|gpu"), "auto", "`auto` takes a GPU if there is one"},
+  {"precision", kPrecision, "auto", "Of the arithmetic; master weights are fp32. `auto`: bf16 on a GPU, 32 on a CPU"},
+  {"deterministic", kBool, "false", "Bit-exact on a GPU too, at some cost in speed"},
+  {"max_steps", kCountOrMinusOne, "50", "Optimizer steps. -1, or unset beside `max_epochs`: no limit"},
+  {"max_epochs", {Type::kNumber, "", -1, kLargestCount}, "", "Passes over the data; may be a fraction. Unset or -1: no limit, but 3 if `max_steps` is -1"},
+  {"log_every_n_steps", kCountOrZero, "10", "For TensorBoard and plain progress lines; 0: never. `metrics.jsonl` has every step"},
+  {"val_check_interval", {Type::kNumber, "", -1, kLargestCount}, "-1", "A whole number: validate every so many steps. A decimal up to 1.0: that share of an epoch. -1: only at the end"},
+  {"limit_val_batches", {Type::kNumber, "", 0, kLargestCount}, "1.0", "A whole number: batches in a validation pass. A decimal up to 1.0: that share of the rows. 0: no validation"},
+  {"accumulate_grad_batches", kCount, "1", "Micro-batches in a step, if `model.global_batch_size` is unset"},
+  {"gradient_clip_val", kNotNegative, "", "Another name for `model.grad_clip`"},
+};
+
+constexpr Key kExperiment[] = {
+  {"exp_dir", kText, "", "The run's folder. Unset: `<base_results_dir>/<run.name>`"},
+  {"create_tensorboard_logger", kBool, "true", "Write TensorBoard events"},
+  {"explicit_log_dir", kText, "", "Where they go. Unset: `<exp_dir>/tensorboard`"},
+  {"checkpoint_dir", kText, "", "Holds checkpoints and exports. Unset: `<exp_dir>/checkpoints`"},
+  {"resume_if_exists", kBool, "true", "Continue from the run's newest checkpoint. False: move the earlier run aside"},
+  {"resume_from_checkpoint", kText, "", "A checkpoint to start from while the run has none of its own"},
+  {"checkpoint_callback_params.every_n_train_steps", kCountOrZero, "200", "Steps between checkpoints; 0: none"},
+  {"checkpoint_callback_params.save_top_k", kCountOrMinusOne, "2", "Keep the newest so many. 0: no periodic checkpoints. -1: keep all"},
+  {"checkpoint_callback_params.save_last", kBool, "true", "Save a checkpoint after the last step"},
+  {"checkpoint_callback_params.monitor", kText, "step", "What ranks checkpoints"},
+  {"checkpoint_callback_params.mode", words("max|min"), "max", "Which end of the ranking is kept"},
+  {"auto_checkpoint.enabled", kBool, "false", "Turns periodic and last checkpoints on, whatever the keys above say"},
+  {"export_full_model.every_n_train_steps", kCountOrZero, "0", "Steps between Hugging Face exports; 0: none"},
+  {"export_full_model.save_last", kBool, "true", "Export after the last step"},
+  {"export_full_model.final_export_dir", kText, "", "Where that export goes. Unset: with the others"},
+  {"name", kText, "", "Upstream's log folder", kNoEffect},
+  {"create_checkpoint_callback", kBool, "", "Upstream ignores it too", kNoEffect},
+  {"resume_ignore_no_checkpoint", kBool, "", "A run without a checkpoint always starts afresh", kNoEffect},
+  {"auto_checkpoint.warmup_steps", kCount, "", "Upstream's timing of saves", kNoEffect},
+  {"auto_checkpoint.drop_n_warmup_steps", kCount, "", "Upstream's timing of saves", kNoEffect},
+};
+
+constexpr Key kModel[] = {
+  {"hf_model_name_or_path", kText, "", "A Hugging Face name or folder. Its `config.json` gives whatever the keys below leave unset"},
+  {"hf_access_token", kText, "", "A secret for gated models. Unset: `HF_TOKEN`"},
+  {"do_finetune", kBool, "", "Load the model's weights; false starts at random. Unset: true if a model is named"},
+  {"model_type", kText, "llama_v3", "The family"},
+  {"num_hidden_layers", kCount, "", "Decoder layers. Without a model: 32"},
+  {"hidden_size", kCount, "", "Width. Without a model: 4096"},
+  {"num_attention_heads", kCount, "", "Query heads. Without a model: 32"},
+  {"num_key_value_heads", kCount, "", "Key and value heads. Without a model: one for each query head"},
+  {"head_dim", kCount, "", "Size of a head. Without a model: width / heads"},
+  {"intermediate_size", kCount, "", "Feed-forward width. Without a model: 11008"},
+  {"vocab_size", kCount, "", "Without a model: the tokenizer's size"},
+  {"tie_word_embeddings", kBool, "", "The head shares the embedding. Without a model: false"},
+  {"initializer_range", kPositive, "", "Standard deviation of a random start. Without a model: 0.02"},
+  {"layernorm_epsilon", kPositive, "", "Of RMSNorm. Without a model: 1e-6"},
+  {"rms_norm_eps", kPositive, "", "The same; wins over `layernorm_epsilon`"},
+  {"rope_theta", kPositive, "", "Base of the rotary frequencies. Without a model: 10000"},
+  {"rope_scaling.rope_type", words("llama3|default"), "", "`llama3` stretches the low frequencies; `default` does not"},
+  {"rope_scaling.factor", kPositive, "", "For `llama3`. Without a model: 8"},
+  {"rope_scaling.low_freq_factor", kPositive, "", "For `llama3`. Without a model: 1"},
+  {"rope_scaling.high_freq_factor", kPositive, "", "For `llama3`. Without a model: 4"},
+  {"rope_scaling.original_max_position_embeddings", kCount, "", "For `llama3`. Without a model: 8192"},
+  {"max_context_width", {Type::kInteger, "", 2, kLongestRow}, "2048", "Tokens in a row"},
+  {"sliding_window", kCount, "", "How far back attention reaches"},
+  {"mistral_sliding_window", kCount, "", "The same"},
+  {"mixtral_sliding_window", kCount, "", "The same"},
+  {"multi_modal", kBool, "false", "A vision model"},
+  {"moe", kBool, "false", "Mixture-of-experts layers"},
+  {"num_local_experts", kCount, "", "Experts in a layer"},
+  {"num_experts_per_tok", kCount, "", "Only for mixtures of experts", kNoEffect},
+  {"moe_load_balancing", words("sinkhorn|balanced|aux_loss|none"), "", "Only for mixtures of experts", kNoEffect},
+  {"moe_aux_loss_coeff", kNotNegative, "", "Only for mixtures of experts", kNoEffect},
+  {"moe_z_loss_coeff", kNotNegative, "", "Only for mixtures of experts", kNoEffect},
+  {"global_token_shuffle", kBool, "", "Only for mixtures of experts", kNoEffect},
+  {"moe_all_to_all_dispatcher", kBool, "", "Only for mixtures of experts", kNoEffect},
+  {"max_position_embeddings", kCount, "", "Exports get the larger of the model's value and `max_context_width`", kNoEffect},
+};
+
+constexpr Key kAdapter[] = {
+  {"peft_type", words("lora|qlora_4bit"), "", "Train an adapter on a frozen, or frozen and NF4, base. Unset: train every weight"},
+  {"rank", {Type::kInteger, "", 1, 65536}, "32", "Of the adapter's matrices"},
+  {"alpha", kPositive, "16", "The adapter is scaled by alpha / rank"},
+  {"dropout", kBelowOne, "0.1", "On the adapter's input"},
+  {"target_modules", kTexts, "", "Such as `[q_proj,v_proj]`. Unset or `all-linear`: every linear layer but the head"},
+  {"initial_adapter", kText, "", "A PEFT folder to start from. It gives the rank, alpha and targets that are unset"},
+};
+
+constexpr Key kData[] = {
+  {"train_dir", kTexts, "", "Files, folders and globs to train on. Needed unless the data is synthetic"},
+  {"val_dir", kTexts, "", "The same, to validate on"},
+  {"held_out_share", kBelowOne, "0", "Share of the training records to validate on, if `val_dir` is unset"},
+  {"tokenizer_name", kText, "", "A Hugging Face name, a folder or `bytes`. Unset: the model's own, or `bytes` without a model"},
+  {"columns.text", kText, "", "The field that holds plain text, if its name is unusual"},
+  {"columns.prompt", kText, "", "The field that holds a prompt"},
+  {"columns.completion", kText, "", "The field that holds its completion"},
+  {"columns.messages", kText, "", "The field that holds a chat"},
+  {"packing", kBool, "true", "Fill each row with several records"},
+  {"shuffle", kBool, "true", "A new seeded order in each epoch"},
+  {"skip_bad_records", kBool, "false", "Count bad records and go on, instead of refusing them"},
+  {"use_synthetic_data", kBool, "false", "Train on random ids, to measure speed"},
+  {"dataset_type", words("hf|synthetic"), "hf", "`synthetic` is the same as `use_synthetic_data`"},
+  {"zipped_data", kBool, "", "Compression is detected", kNoEffect},
+};
+
+constexpr Key kOptimizer[] = {
+  {"seed", {Type::kInteger, "", 0}, "12345", "Of the random start, the data order and dropout"},
+  {"train_batch_size", kCount, "2", "Rows in one forward and backward pass"},
+  {"global_batch_size", kCount, "", "Rows in one step; gradients accumulate. Unset: `train_batch_size` x `trainer.accumulate_grad_batches`"},
+  {"val_batch_size", kCount, "1", "Rows in one validation batch"},
+  {"grad_clip", kNotNegative, "1.0", "Largest L2 norm of the gradient; 0: no clipping"},
+  {"lr_decay_iters", kCountOrMinusOne, "", "Length of the schedule in steps. Unset, 0 or -1: as long as the run"},
+  {"optim.name", words("adamw"), "adamw", "PyTorch's AdamW, with one group for all weights"},
+  {"optim.lr", kNotNegative, "2e-4", "The peak learning rate"},
+  {"optim.weight_decay", kNotNegative, "0.01", "Decoupled; norms and embeddings decay too"},
+  {"optim.betas", {.type = Type::kNumberPair, .minimum = 0, .maximum = 1, .open_maximum = true}, "[0.9,0.98]", "AdamW's decay rates"},
+  {"optim.eps", kPositive, "1e-8", "AdamW's epsilon"},
+  {"optim.sched.name", words("CosineAnnealing|LinearAnnealingWithWarmUp"), "CosineAnnealing", "How the rate falls after the warm-up. The linear one falls to 0"},
+  {"optim.sched.warmup_steps", kCountOrZero, "500", "Steps in which the rate climbs to its peak"},
+  {"optim.sched.constant_steps", kCountOrZero, "0", "A tail at `min_lr`"},
+  {"optim.sched.min_lr", kNotNegative, "2e-5", "Where the cosine ends. Unset with `lr` below the default: `lr` / 10"},
+};
+
+constexpr Key kCompute[] = {
+  {"precision", kPrecision, "", "Another name for `trainer.precision`"},
+  {"fp8", kBool, "false", "FP8 matrix products. Needs bf16, and widths that are multiples of 16"},
+  {"fp8_amax_history_len", {Type::kInteger, "", 1, 65536}, "1024", "Steps of history behind each FP8 scale"},
+  {"fp8_amax_compute_algo", words("max|most_recent"), "max", "Which value of that history sets the scale"},
+  {"activation_checkpointing", {Type::kBool, "selective"}, "true", "Compute each layer again in backward. `selective`: only the gate and up projections"},
+  {"offload_activations", kBool, "false", "Keep saved activations in host memory"},
+  {"activation_loading_horizon", kCount, "2", "With offload: layers whose activations may be on the device at once"},
+  {"fused_kernels", kBool, "true", "False runs every operation as plain ATen code"},
+  {"tensor_model_parallel_degree", kCount, "1", "Devices that share each matrix"},
+  {"pipeline_model_parallel_degree", kCount, "1", "Pipeline stages"},
+  {"context_parallel_degree", kCount, "1", "Devices that share each row"},
+  {"expert_model_parallel_degree", kCount, "1", "Devices that share the experts"},
+  {"shard_degree", kCount, "", "Devices that share the weights and optimizer state"},
+  {"sequence_parallel", kBool, "", "Only under tensor parallelism", kNoEffect},
+  {"sharding_strategy", words("no_shard|shard_grad_op|hybrid_shard|_hybrid_shard_zero2|full_shard"), "", "All are the same on one device", kNoEffect},
+  {"fsdp", kBool, "", "Upstream's FSDP tuning", kNoEffect},
+  {"forward_prefetch", kBool, "", "Upstream's FSDP tuning", kNoEffect},
+  {"backward_fetch_policy", words("backward_pre|backward_post"), "", "Upstream's FSDP tuning", kNoEffect},
+  {"limit_all_gathers", kBool, "", "Upstream's FSDP tuning", kNoEffect},
+  {"use_orig_param", kBool, "", "Upstream's FSDP tuning", kNoEffect},
+  {"auto_wrap_policy", words("transformer_auto_wrap_policy|size_based_auto_wrap_policy"), "", "Upstream's FSDP tuning", kNoEffect},
+  {"delayed_param", kBool, "", "Upstream's way of creating weights", kNoEffect},
+  {"use_flash_attention", kBool, "", "Upstream's choice of kernel", kNoEffect},
+  {"nvte_attn_backend", words("fused|flash"), "", "Upstream's choice of kernel", kNoEffect},
+  {"log_reduced_training_loss", kBool, "", "The loss is always the whole step's", kNoEffect},
+  {"gpu_affinity.enabled", kBool, "", "Upstream's pinning of processes", kNoEffect},
+  {"viztracer", kAnything, "", "Upstream's Python tracer; see `run.trace_first_step`", kNoEffect},
+  {"nsys_profile", kAnything, "", "Upstream's profiler; see `run.trace_first_step`", kNoEffect},
+};
+// clang-format on
+
+constexpr KeySection kSections[] = {
+    {"Run", "recipes.", kRun},
+    {"Trainer", "recipes.trainer.", kTrainer},
+    {"Model", "recipes.model.", kModel},
+    {"LoRA and QLoRA", "recipes.model.peft.", kAdapter},
+    {"Data", "recipes.model.data.", kData},
+    {"Batches and optimizer", "recipes.model.", kOptimizer},
+    {"Precision, memory and parallelism", "recipes.model.", kCompute},
+    {"Logs, checkpoints and exports", "recipes.exp_manager.", kExperiment},
+    {"Outside the recipe", "", kRoot},
+};
+
+}  // namespace
+
+std::span<const KeySection> key_sections() {
+  return kSections;
+}
+
+}  // namespace braise

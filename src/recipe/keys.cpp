@@ -1,0 +1,220 @@
+#include "recipe/keys.h"
+
+#include <cmath>
+
+#include "base/strings.h"
+#include "recipe/node.h"
+#include "recipe/not_yet.h"
+#include "recipe/value_parser.h"
+
+namespace braise {
+namespace {
+
+// Every key by its whole path, and every block with a null key.
+const std::map<std::string, const Key*>& all_paths() {
+  static const auto paths = [] {
+    std::map<std::string, const Key*> found;
+    for (const KeySection& section : key_sections()) {
+      for (const Key& key : section.keys) {
+        const std::string path = fmt::format("{}{}", section.prefix, key.name);
+        found[path] = &key;
+        for (size_t dot = path.find('.'); dot != std::string::npos; dot = path.find('.', dot + 1)) {
+          found.emplace(path.substr(0, dot), nullptr);
+        }
+      }
+    }
+    return found;
+  }();
+  return paths;
+}
+
+std::string parent_of(const std::string& path) {
+  const size_t dot = path.rfind('.');
+  return dot == std::string::npos ? "" : path.substr(0, dot);
+}
+
+std::string leaf_of(const std::string& path) {
+  return path.substr(path.rfind('.') + 1);
+}
+
+// What other trainers call our keys.
+std::string familiar_name(const std::string& leaf) {
+  static const std::map<std::string, std::string> names = {
+      {"learning_rate", "model.optim.lr"},
+      {"optimizer", "model.optim"},
+      {"epochs", "trainer.max_epochs"},
+      {"num_epochs", "trainer.max_epochs"},
+      {"num_train_epochs", "trainer.max_epochs"},
+      {"steps", "trainer.max_steps"},
+      {"batch_size", "model.train_batch_size"},
+      {"micro_batch_size", "model.train_batch_size"},
+      {"gradient_accumulation_steps", "trainer.accumulate_grad_batches"},
+      {"gradient_checkpointing", "model.activation_checkpointing"},
+      {"seq_length", "model.max_context_width"},
+      {"sequence_len", "model.max_context_width"},
+      {"base_model", "model.hf_model_name_or_path"},
+      {"output_dir", "exp_manager.exp_dir"},
+      {"lora_alpha", "model.peft.alpha"},
+      {"lora_r", "model.peft.rank"}};
+  const auto found = names.find(leaf);
+  return found == names.end() ? "" : found->second;
+}
+
+// In order: a misspelling within the block, the right name in the wrong block, a misspelling anywhere on the
+// path, and a name that is cut short or run on.
+std::string nearest_path(const std::string& path, const std::vector<std::string>& paths) {
+  const std::string parent = parent_of(path);
+  const std::string leaf = leaf_of(path);
+  std::vector<std::string> siblings;
+  std::vector<std::string> namesakes;
+  for (const std::string& other : paths) {
+    if (other == path) continue;
+    if (parent_of(other) == parent) siblings.push_back(leaf_of(other));
+    if (leaf_of(other) == leaf) namesakes.push_back(other);
+  }
+  const std::string sibling = nearest_word(leaf, siblings);
+  if (!sibling.empty()) return join_path(parent, sibling);
+  if (!namesakes.empty()) {
+    const std::string nearest = nearest_word(path, namesakes);
+    return nearest.empty() ? namesakes.front() : nearest;
+  }
+  if (!familiar_name(leaf).empty()) return familiar_name(leaf);
+  for (const std::string& other : siblings) {
+    const bool related = other.find(leaf) != std::string::npos || leaf.find(other) != std::string::npos;
+    if (related && std::min(other.size(), leaf.size()) > 3) return join_path(parent, other);
+  }
+  const std::string nearest = nearest_word(path, paths);
+  return nearest == path ? "" : nearest;
+}
+
+std::string describe_range(const Domain& domain) {
+  // The large bounds that only guard against overflow would be noise.
+  const bool has_maximum = domain.maximum < 1e9;
+  std::string range;
+  if (std::isfinite(domain.minimum)) {
+    range = fmt::format(", {} {}", domain.open_minimum ? "above" : "at least", domain.minimum);
+  }
+  if (has_maximum)
+    range += fmt::format(" and {} {}", domain.open_maximum ? "below" : "at most", domain.maximum);
+  return range;
+}
+
+std::string describe_type(const Domain& domain) {
+  switch (domain.type) {
+    case Type::kBool:
+      return "true or false";
+    case Type::kInteger:
+      return "a whole number" + describe_range(domain);
+    case Type::kNumber:
+      return "a number" + describe_range(domain);
+    case Type::kWord:
+      return "";
+    case Type::kText:
+      return "text";
+    case Type::kTexts:
+      return "text, or a list of texts";
+    case Type::kNumberPair:
+      return "a list of two numbers" + describe_range(domain);
+    case Type::kAnything:
+      break;
+  }
+  return "a map";
+}
+
+constexpr std::string_view kReferenceHead = R"(# Recipe keys
+
+`braise config --keys` prints this page from the table that checks recipes. [Recipes](recipes.md) explains files and
+overrides. A key that is left out, null or empty has its default. Each key is in one of three classes:
+
+- **honoured**: it does what its line says.
+- **no effect**: it is accepted, because upstream's recipes hold it, and cannot change the result.
+- **only ...**: any other value asks for something that Braise does not do, and is refused.
+
+Counts are at most 2,000,000,000. The keys of the last section stand outside the recipe: give them as overrides.
+)";
+
+std::string class_of(const Key& key, const std::string& path) {
+  if (const auto allowed = only_supported_values(path)) return "only " + *allowed;
+  return key.effect == Effect::kHonoured ? "honoured" : "no effect";
+}
+
+}  // namespace
+
+const Key* find_key(const std::string& path) {
+  const auto found = all_paths().find(path);
+  return found == all_paths().end() ? nullptr : found->second;
+}
+
+bool is_block(const std::string& path) {
+  return all_paths().contains(path) && find_key(path) == nullptr;
+}
+
+bool is_known_path(const std::string& path) {
+  if (all_paths().contains(path)) return true;
+  for (std::string above = parent_of(path); !above.empty(); above = parent_of(above)) {
+    // A cluster's keys are those of its file.
+    if (const Key* key = find_key(above)) return key->domain.type == Type::kAnything && above != "cluster";
+  }
+  return false;
+}
+
+std::string describe_unknown_key(const std::string& path, const std::vector<std::string>& more_paths) {
+  constexpr size_t kLongestCompared = 200;
+  std::vector<std::string> paths;
+  for (const auto& [known, key] : all_paths()) paths.push_back(short_path(known));
+  for (const std::string& other : more_paths) paths.push_back(short_path(other));
+  const std::string shown = short_path(path).substr(0, kLongestCompared);
+  if (shown != path && all_paths().contains(shown)) {
+    return fmt::format("{} stands outside the recipe; give it as an override, without \"recipes.\"", shown);
+  }
+  if (shown == path && all_paths().contains("recipes." + path)) {
+    return fmt::format("{} belongs inside the recipe, as recipes.{}", path, path);
+  }
+  const std::string nearest = nearest_path(shown, paths);
+  if (nearest.empty()) return fmt::format("{} is not a key; `braise config --keys` lists them", shown);
+  return fmt::format("{} is not a key; did you mean {}?", shown, nearest);
+}
+
+std::string describe(const Domain& domain) {
+  const std::vector<std::string> words = split(domain.words, '|');
+  if (domain.type != Type::kWord) {
+    return describe_type(domain) + (words.empty() ? "" : fmt::format(", or {}", fmt::join(words, ", ")));
+  }
+  return fmt::format("{}{}", words.size() > 1 ? "one of " : "", fmt::join(words, ", "));
+}
+
+std::string key_reference() {
+  std::string page(kReferenceHead);
+  for (const KeySection& section : key_sections()) {
+    page += fmt::format("\n## {}\n\n| Key | Values | Default | Class | Meaning |\n|---|---|---|---|---|\n",
+                        section.title);
+    for (const Key& key : section.keys) {
+      const std::string path = fmt::format("{}{}", section.prefix, key.name);
+      page += fmt::format("| `{}` | {} | {} | {} | {} |\n", short_path(path), describe(key.domain),
+                          key.fallback.empty() ? "" : fmt::format("`{}`", key.fallback), class_of(key, path),
+                          key.meaning);
+    }
+  }
+  return page;
+}
+
+Json key_reference_json() {
+  Json keys = Json::array();
+  for (const KeySection& section : key_sections()) {
+    for (const Key& key : section.keys) {
+      const std::string path = fmt::format("{}{}", section.prefix, key.name);
+      keys.push_back({{"key", path},
+                      {"values", describe(key.domain)},
+                      {"default", default_value(key)},
+                      {"class", class_of(key, path)},
+                      {"meaning", key.meaning}});
+    }
+  }
+  return keys;
+}
+
+Json default_value(const Key& key) {
+  return key.fallback.empty() ? Json() : ValueParser(key.fallback).element();
+}
+
+}  // namespace braise

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <limits>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/json.h"
+
+// The one table of keys. Defaults, validation, suggestions and docs/keys.md all come from it.
+namespace braise {
+
+enum class Type {
+  kBool,
+  kInteger,
+  kNumber,
+  kWord,  // only `words`
+  kText,
+  kTexts,  // one text, or a list of them
+  kNumberPair,
+  kAnything,  // not checked, and neither is anything beneath it
+};
+
+inline constexpr double kNoBound = std::numeric_limits<double>::infinity();
+
+// The values that a key takes.
+struct Domain {
+  Type type;
+  std::string_view words = {};  // Allowed beside the type's values, parted by '|'.
+  double minimum = -kNoBound;
+  double maximum = kNoBound;
+  bool open_minimum = false;
+  bool open_maximum = false;
+};
+
+// Keys whose values are refused for now are listed in not_yet.cpp.
+enum class Effect { kHonoured, kNone };
+
+struct Key {
+  std::string_view name;  // Within its section.
+  Domain domain;
+  std::string_view fallback;  // In override syntax. Empty: unset, and `meaning` says what follows.
+  std::string_view meaning;
+  Effect effect = Effect::kHonoured;
+};
+
+struct KeySection {
+  std::string_view title;
+  std::string_view prefix;  // "recipes.model."
+  std::span<const Key> keys;
+};
+
+std::span<const KeySection> key_sections();
+
+// Paths below are whole: "recipes.model.seed".
+const Key* find_key(const std::string& path);
+// Whether keys lie beneath it.
+bool is_block(const std::string& path);
+// A key, a block, or anything beneath a key that takes anything.
+bool is_known_path(const std::string& path);
+
+// "model.sed is not a key; did you mean model.seed?" Suggestions come from the table and from `more_paths`.
+std::string describe_unknown_key(const std::string& path, const std::vector<std::string>& more_paths = {});
+
+// Null if it has none.
+Json default_value(const Key& key);
+
+// "a whole number, at least 1"
+std::string describe(const Domain& domain);
+
+// The table as docs/keys.md, and as a list of objects.
+std::string key_reference();
+Json key_reference_json();
+
+}  // namespace braise

@@ -1,0 +1,331 @@
+#include "recipe/model_spec.h"
+
+#include "base/files.h"
+#include "base/strings.h"
+#include "formats/model_folder.h"
+#include "job/tensors.h"
+
+namespace braise {
+namespace {
+
+constexpr const char* kModelKey = "model.hf_model_name_or_path";
+constexpr const char* kTokenizerKey = "model.data.tokenizer_name";
+constexpr int64_t kByteTokens = 259;
+constexpr int64_t kFp8Multiple = 16;
+
+struct Dimension {
+  const char* key;
+  int64_t Architecture::* field;
+};
+
+constexpr Dimension kDimensions[] = {{"model.num_hidden_layers", &Architecture::layers},
+                                     {"model.hidden_size", &Architecture::hidden},
+                                     {"model.num_attention_heads", &Architecture::heads},
+                                     {"model.num_key_value_heads", &Architecture::kv_heads},
+                                     {"model.head_dim", &Architecture::head_dim},
+                                     {"model.intermediate_size", &Architecture::ffn},
+                                     {"model.vocab_size", &Architecture::vocab}};
+
+std::string access_token(const Settings& settings) {
+  // One of upstream's recipes spells "no token" as None.
+  std::string token = settings.text("model.hf_access_token");
+  if (!token.empty() && token != "None") return token;
+  const Json variables = settings.value("env_vars");
+  return variables.contains("HF_TOKEN") && variables["HF_TOKEN"].is_string()
+             ? variables["HF_TOKEN"].get<std::string>()
+             : "";
+}
+
+std::string expand_home(const std::string& name) {
+  return name.starts_with('~') ? absolute_path(name) : name;
+}
+
+// Runs a step that reads what `key` names. False if it was refused, which then joins the other problems.
+bool attempt(Settings& settings, const std::string& key, const std::function<void()>& step) {
+  try {
+    step();
+    return true;
+  } catch (const InputError& error) {
+    settings.reject(key, "cannot be used: {}", error.what());
+    return false;
+  }
+}
+
+bool may_fetch(Settings& settings, const std::string& name) {
+  std::error_code absent;
+  return settings.problems().empty() || fs::exists(name, absent);
+}
+
+// One more than the largest id. The vocabulary is too large for Json, whose look-ups are linear.
+int64_t tokenizer_size(const fs::path& folder) {
+  const std::string path = (folder / "tokenizer.json").string();
+  const auto tokenizer =
+      nlohmann::json::parse(decode_text(read_file(path, kMaxJsonFileBytes), path), nullptr, false);
+  int64_t size = 0;
+  try {
+    const auto& vocab = tokenizer.at("model").at("vocab");
+    for (const auto& id : vocab)
+      size = vocab.is_array() ? size + 1 : std::max(size, id.get<int>() + int64_t{1});
+    if (const auto added = tokenizer.find("added_tokens"); added != tokenizer.end()) {
+      for (const auto& token : *added) size = std::max(size, token.at("id").get<int>() + int64_t{1});
+    }
+  } catch (const nlohmann::json::exception&) {
+    refuse("{} is not a tokenizer: it is broken JSON, or has no model.vocab of ids", path);
+  }
+  return size;
+}
+
+// "bytes", a folder, "" for none, or nothing if it cannot be had.
+std::optional<std::string> find_tokenizer(Settings& settings, const ModelSource& source,
+                                          const fs::path& model_folder) {
+  std::string name = expand_home(settings.text(kTokenizerKey));
+  if (name == "bytes") return name;
+  if (!name.empty()) {
+    const auto fetch = [&] { name = source.tokenizer_folder(name, access_token(settings)); };
+    if (may_fetch(settings, name) && attempt(settings, kTokenizerKey, fetch)) return name;
+    return std::nullopt;
+  }
+  if (!model_folder.empty()) return fs::exists(model_folder / "tokenizer.json") ? model_folder.string() : "";
+  // A vocabulary too small for bytes can only be meant for rows that are already tokenized.
+  return settings.has("model.vocab_size") && settings.integer("model.vocab_size") < kByteTokens ? ""
+                                                                                                : "bytes";
+}
+
+void apply_rope_scaling(Settings& settings, Architecture& model) {
+  const std::string prefix = "model.rope_scaling.";
+  const std::string type = settings.text(prefix + "rope_type");
+  if (type == "default") model.rope_scaling.reset();
+  if (type == "llama3" && !model.rope_scaling) model.rope_scaling.emplace();
+  // A type that is written, even as null, says that the factors are not meant to apply.
+  const bool type_forgotten = settings.node(prefix + "rope_type") == nullptr;
+  const auto apply = [&]<typename Number>(const std::string& name, Number RopeScaling::* field) {
+    if (!settings.has(prefix + name)) return;
+    if (model.rope_scaling) {
+      (*model.rope_scaling).*field = settings.value(prefix + name).get<Number>();
+    } else if (type_forgotten) {
+      settings.reject(prefix + name, "needs {}rope_type=llama3", prefix);
+    }
+  };
+  apply("factor", &RopeScaling::factor);
+  apply("low_freq_factor", &RopeScaling::low_freq_factor);
+  apply("high_freq_factor", &RopeScaling::high_freq_factor);
+  apply("original_max_position_embeddings", &RopeScaling::original_max_position_embeddings);
+}
+
+const char* epsilon_key(const Settings& settings) {
+  return settings.has("model.rms_norm_eps") ? "model.rms_norm_eps" : "model.layernorm_epsilon";
+}
+
+Architecture apply_recipe(Settings& settings, const Architecture& base) {
+  Architecture model = base;
+  for (const auto& [key, field] : kDimensions) {
+    if (settings.has(key)) model.*field = settings.integer(key);
+  }
+  // What followed from other dimensions in the base goes on following from them.
+  if (!settings.has("model.num_key_value_heads") && base.kv_heads == base.heads) model.kv_heads = model.heads;
+  if (!settings.has("model.head_dim") && base.head_dim * base.heads == base.hidden) {
+    model.head_dim = model.hidden / model.heads;
+  }
+  if (settings.has("model.tie_word_embeddings"))
+    model.tied_embeddings = settings.flag("model.tie_word_embeddings");
+  if (settings.has("model.initializer_range")) model.init_std = settings.number("model.initializer_range");
+  if (settings.has("model.rope_theta")) model.rope_theta = settings.number("model.rope_theta");
+  if (settings.has(epsilon_key(settings))) model.norm_epsilon = settings.number(epsilon_key(settings));
+  if (settings.has("model.layernorm_epsilon") &&
+      settings.number("model.layernorm_epsilon") != model.norm_epsilon) {
+    settings.warn("model.layernorm_epsilon", "is not used: model.rms_norm_eps ({}) wins", model.norm_epsilon);
+  }
+  apply_rope_scaling(settings, model);
+  return model;
+}
+
+// False if the weights cannot fit the recipe.
+bool compare_with_checkpoint(Settings& settings, const Architecture& model, const Architecture& checkpoint) {
+  bool fits = true;
+  const auto must_equal = [&](const char* key, const Json& stored) {
+    if (!settings.has(key) || settings.value(key) == stored) return;
+    settings.reject(key, "is {}, but the weights of {} have {}; set {}=null to take the model's value",
+                    json_text(settings.value(key)), settings.text(kModelKey), json_text(stored), key);
+    fits = false;
+  };
+  for (const auto& [key, field] : kDimensions) must_equal(key, checkpoint.*field);
+  must_equal("model.tie_word_embeddings", checkpoint.tied_embeddings);
+  const auto should_equal = [&](const char* key, bool equal) {
+    if (equal) return;
+    settings.warn(
+        key, "differs from the config.json of {}, so training starts from a changed model; {}=null keeps it",
+        settings.text(kModelKey), key);
+  };
+  should_equal("model.rope_theta", model.rope_theta == checkpoint.rope_theta);
+  should_equal("model.rope_scaling", model.rope_scaling == checkpoint.rope_scaling);
+  should_equal(epsilon_key(settings), model.norm_epsilon == checkpoint.norm_epsilon);
+  return fits;
+}
+
+// check_architecture() names keys. Each of its messages gets the origin of the first key that it names and
+// the recipe sets.
+void check_dimensions(Settings& settings, const Architecture& model) {
+  Problems found;
+  check_architecture(model, found);
+  for (const std::string& message : found.messages()) {
+    std::string origin = "model";
+    size_t first = std::string::npos;
+    const auto consider = [&](const std::string& key) {
+      const size_t at = message.find(key.substr(key.rfind('.') + 1));
+      if (at >= first || !settings.has(key)) return;
+      first = at;
+      origin = settings.node(key)->origin;
+    };
+    for (const Dimension& dimension : kDimensions) consider(dimension.key);
+    consider("model.rope_scaling.high_freq_factor");
+    consider("model.rope_scaling.low_freq_factor");
+    settings.problems().add("{}: {}", origin, message);
+  }
+}
+
+void check_fp8_widths(Settings& settings, const Architecture& model) {
+  std::vector<std::string> odd;
+  for (const auto& [name, width] : {std::pair{"hidden_size", model.hidden},
+                                    {"intermediate_size", model.ffn},
+                                    {"num_attention_heads x head_dim", model.heads * model.head_dim},
+                                    {"num_key_value_heads x head_dim", model.kv_heads * model.head_dim}}) {
+    if (width % kFp8Multiple != 0) odd.push_back(fmt::format("{} is {}", name, width));
+  }
+  if (odd.empty()) return;
+  settings.reject("model.fp8",
+                  "needs widths that are multiples of {}, but {}; change them or set model.fp8=false",
+                  kFp8Multiple, fmt::join(odd, " and "));
+}
+
+void check_size_is_given(Settings& settings) {
+  std::vector<std::string> unset;
+  const Architecture usual;
+  for (const size_t index : {0, 1, 2, 5}) {
+    const auto& [key, field] = kDimensions[index];
+    if (!settings.has(key) && !settings.is_wrong(key))
+      unset.push_back(fmt::format("{}={}", key, usual.*field));
+  }
+  if (unset.size() == 4) {
+    settings.reject(kModelKey,
+                    "is not set, and neither is a size; name a model, or set model.num_hidden_layers, "
+                    "model.hidden_size, model.num_attention_heads and model.intermediate_size");
+  } else if (!unset.empty()) {
+    settings.warn(kModelKey, "is not set, so these are as in a 7B Llama: {}", fmt::join(unset, " "));
+  }
+}
+
+std::vector<std::string> lora_targets(Settings& settings, const Architecture& model) {
+  const char* key = "model.peft.target_modules";
+  const std::vector<std::string> wanted = settings.texts(key);
+  std::vector<std::string> targets = lora_target_names(model);
+  if (wanted.empty() || wanted == std::vector<std::string>{"all-linear"}) return targets;
+  for (const std::string& name : wanted) {
+    if (std::ranges::count(targets, name) > 0) continue;
+    const std::string nearest = nearest_word(name.substr(0, 100), targets);
+    settings.problems().add("{} names {}, which LoRA cannot adapt; {}the modules are {}", settings.where(key),
+                            name, nearest.empty() ? "" : fmt::format("did you mean {}? ", nearest),
+                            fmt::join(targets, ", "));
+  }
+  // In the model's order, so that the order in the recipe does not change the run.
+  std::erase_if(targets, [&](const std::string& name) { return std::ranges::count(wanted, name) == 0; });
+  return targets;
+}
+
+// Without `model_known`, only the recipe's own values are checked.
+std::optional<LoraSpec> read_lora(Settings& settings, const Architecture& model, bool model_known) {
+  const char* start_key = "model.peft.initial_adapter";
+  if (!settings.has("model.peft.peft_type")) {
+    if (settings.is_wrong("model.peft.peft_type")) return std::nullopt;
+    if (settings.has(start_key)) settings.reject(start_key, "needs model.peft.peft_type=lora or qlora_4bit");
+    if (settings.has("model.peft.rank") || settings.has("model.peft.target_modules")) {
+      settings.warn("model.peft.peft_type",
+                    "is not set, so every weight trains and the other peft keys are not used");
+    }
+    return std::nullopt;
+  }
+  LoraSpec lora{.rank = settings.integer("model.peft.rank"),
+                .alpha = settings.number("model.peft.alpha"),
+                .dropout = settings.number("model.peft.dropout"),
+                .targets = lora_targets(settings, model),
+                .quantize_base = settings.text("model.peft.peft_type") == "qlora_4bit",
+                .initial_adapter = absolute_path(settings.text(start_key))};
+  if (lora.initial_adapter.empty() || !model_known || settings.is_wrong(start_key)) return lora;
+  attempt(settings, start_key, [&] {
+    const LoraSpec stored = read_adapter_config(lora.initial_adapter, model);
+    if (!settings.has("model.peft.rank")) lora.rank = stored.rank;
+    if (!settings.has("model.peft.alpha")) lora.alpha = stored.alpha;
+    if (!settings.has("model.peft.target_modules")) lora.targets = stored.targets;
+  });
+  return lora;
+}
+
+bool wants_weights(Settings& settings) {
+  const bool named = settings.has(kModelKey) || settings.is_wrong(kModelKey);
+  const bool finetune = settings.has("model.do_finetune") ? settings.flag("model.do_finetune") : named;
+  if (finetune && !named) {
+    settings.reject(
+        kModelKey,
+        "is not set, but model.do_finetune is true; name the model, or set model.do_finetune=false");
+  } else if (!finetune && settings.has("model.peft.peft_type")) {
+    settings.reject("model.peft.peft_type", "adapts trained weights; set {} and leave model.do_finetune true",
+                    kModelKey);
+  }
+  return finetune;
+}
+
+// The dimensions that the recipe leaves out. Nothing if they cannot be had.
+std::optional<Architecture> read_base(Settings& settings, const ModelSource& source, Job& job) {
+  if (settings.is_wrong(kModelKey)) return std::nullopt;
+  Architecture base;
+  fs::path folder;
+  if (job.model.source.empty()) {
+    check_size_is_given(settings);
+    base.max_positions = 0;
+  } else {
+    const std::string name = expand_home(job.model.source);
+    const auto fetch = [&] {
+      folder = source.model_folder(name, access_token(settings), false);
+      job.model.config = read_json(folder / "config.json");
+      base = architecture_from_config(job.model.config, (folder / "config.json").string());
+    };
+    if (!may_fetch(settings, name) || !attempt(settings, kModelKey, fetch)) return std::nullopt;
+  }
+  const std::optional<std::string> tokenizer = find_tokenizer(settings, source, folder);
+  job.data.tokenizer = tokenizer.value_or("");
+  if (folder.empty() && !settings.has("model.vocab_size") && !job.data.tokenizer.empty()) {
+    attempt(settings, kTokenizerKey, [&] {
+      base.vocab = job.data.tokenizer == "bytes" ? kByteTokens : tokenizer_size(job.data.tokenizer);
+    });
+  }
+  return base;
+}
+
+}  // namespace
+
+void read_model(Settings& settings, const ModelSource& source, Job& job) {
+  const bool finetune = wants_weights(settings);
+  job.model.source = settings.text(kModelKey);
+  if (!settings.has("model.peft.initial_adapter")) job.lora = read_lora(settings, {}, false);
+  const std::optional<Architecture> base = read_base(settings, source, job);
+  Architecture& model = job.model.architecture;
+  const auto is_wrong = [&](const Dimension& dimension) { return settings.is_wrong(dimension.key); };
+  if (base) model = apply_recipe(settings, *base);
+  const bool known = base && std::ranges::none_of(kDimensions, is_wrong) &&
+                     (!finetune || compare_with_checkpoint(settings, model, *base));
+  if (settings.has("model.peft.initial_adapter")) job.lora = read_lora(settings, model, known);
+  if (!known) return;
+  model.max_positions = std::max(model.max_positions, job.data.row_length);
+  check_dimensions(settings, model);
+  if (job.compute.fp8) check_fp8_widths(settings, model);
+  if (job.data.tokenizer == "bytes" && model.vocab < kByteTokens) {
+    settings.reject(kTokenizerKey,
+                    "is bytes, which has {} ids, but the vocabulary is {}; raise model.vocab_size",
+                    kByteTokens, model.vocab);
+  }
+  if (!finetune || !settings.problems().empty()) return;
+  attempt(settings, kModelKey, [&] {
+    job.model.weights_dir = source.model_folder(expand_home(job.model.source), access_token(settings), true);
+  });
+}
+
+}  // namespace braise

@@ -1,0 +1,163 @@
+#include "recipe/node.h"
+
+#include <charconv>
+#include <cmath>
+
+#include "base/error.h"
+
+namespace braise {
+namespace {
+
+std::string python_repr(const Json& value) {
+  return value.is_string() ? "'" + value.get<std::string>() + "'" : python_text(value);
+}
+
+}  // namespace
+
+Node Node::map(std::string origin) {
+  return {.kind = Kind::kMap, .origin = std::move(origin)};
+}
+
+Node Node::from_json(const Json& value, const std::string& origin) {
+  if (!value.is_structured()) return {.scalar = value, .origin = origin};
+  Node node{.kind = value.is_object() ? Kind::kMap : Kind::kList, .origin = origin};
+  for (const auto& entry : value.items()) {
+    node.children.push_back(from_json(entry.value(), origin));
+    if (node.is_map()) node.children.back().key = entry.key();
+  }
+  return node;
+}
+
+Json Node::to_json() const {
+  if (is_scalar()) return scalar;
+  Json value = is_map() ? Json::object() : Json::array();
+  for (const Node& item : children) {
+    if (is_map()) {
+      value[item.key] = item.to_json();
+    } else {
+      value.push_back(item.to_json());
+    }
+  }
+  return value;
+}
+
+const Node* Node::child(std::string_view name) const {
+  if (is_list()) {
+    int64_t index = 0;
+    const auto [end, error] = std::from_chars(name.begin(), name.end(), index);
+    if (error != std::errc() || end != name.end()) return nullptr;
+    if (index < 0) index += std::ssize(children);
+    return index >= 0 && index < std::ssize(children) ? &children[index] : nullptr;
+  }
+  const auto found = std::ranges::find(children, name, &Node::key);
+  return found == children.end() ? nullptr : &*found;
+}
+
+Node* Node::child(std::string_view name) {
+  return const_cast<Node*>(std::as_const(*this).child(name));
+}
+
+const Node* Node::find(std::string_view path) const {
+  const Node* node = this;
+  for (const std::string& name : split(path, '.')) {
+    if (node != nullptr) node = node->child(name);
+  }
+  return node;
+}
+
+Node* Node::find(std::string_view path) {
+  return const_cast<Node*>(std::as_const(*this).find(path));
+}
+
+void Node::assign(Node value) {
+  value.key = std::move(key);
+  *this = std::move(value);
+}
+
+Node& Node::set(const std::string& name, Node value) {
+  if (Node* existing = child(name)) {
+    existing->assign(std::move(value));
+    return *existing;
+  }
+  value.key = name;
+  return children.emplace_back(std::move(value));
+}
+
+void Node::erase(std::string_view name) {
+  if (const Node* found = child(name)) children.erase(children.begin() + (found - children.data()));
+}
+
+Extent measure(const Node& node) {
+  Extent extent{.values = 1, .bytes = node.key.size() + (node.is_text() ? node.text().size() : 0)};
+  for (const Node& item : node.children) {
+    const Extent inner = measure(item);
+    extent.values += inner.values;
+    extent.bytes += inner.bytes;
+    extent.depth = std::max(extent.depth, inner.depth + 1);
+  }
+  return extent;
+}
+
+void merge(Node& target, Node source, const std::string& path) {
+  if (source.is_mandatory()) return;
+  if (!target.is_scalar() && !source.is_scalar() && target.kind != source.kind) {
+    refuse("{}: {} is a {} here and a {} in {}; use the same form in both", source.origin, short_path(path),
+           source.is_map() ? "map" : "list", target.is_map() ? "map" : "list", target.origin);
+  }
+  if (!target.is_map() || !source.is_map()) {
+    target.assign(std::move(source));
+    return;
+  }
+  for (Node& item : source.children) {
+    if (Node* existing = target.child(item.key)) {
+      const std::string item_path = join_path(path, item.key);
+      merge(*existing, std::move(item), item_path);
+    } else {
+      target.children.push_back(std::move(item));
+    }
+  }
+}
+
+std::vector<std::string> split(std::string_view text, char separator) {
+  std::vector<std::string> parts;
+  for (size_t start = 0; !text.empty() && start <= text.size();) {
+    const size_t end = std::min(text.find(separator, start), text.size());
+    parts.emplace_back(text.substr(start, end - start));
+    start = end + 1;
+  }
+  return parts;
+}
+
+std::string join_path(const std::string& parent, const std::string& name, char separator) {
+  return parent.empty() || name.empty() ? parent + name : parent + separator + name;
+}
+
+std::string lower_case(std::string_view text) {
+  std::string lower(text);
+  for (char& letter : lower) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  return lower;
+}
+
+std::string short_path(const std::string& path) {
+  return path.starts_with("recipes.") ? path.substr(std::string_view("recipes.").size()) : path;
+}
+
+std::string python_text(const Json& value) {
+  if (value.is_string()) return value.get<std::string>();
+  if (value.is_null()) return "None";
+  if (value.is_boolean()) return value.get<bool>() ? "True" : "False";
+  if (value.is_number_float()) {
+    const double number = value.get<double>();
+    const std::string text = fmt::format("{}", number);
+    return std::isfinite(number) && text.find_first_of(".e") == std::string::npos ? text + ".0" : text;
+  }
+  if (value.is_number()) return json_text(value);
+  std::vector<std::string> parts;
+  for (const auto& entry : value.items()) {
+    parts.push_back((value.is_object() ? python_repr(entry.key()) + ": " : "") + python_repr(entry.value()));
+  }
+  const std::string inner = fmt::format("{}", fmt::join(parts, ", "));
+  return value.is_object() ? "{" + inner + "}" : "[" + inner + "]";
+}
+
+}  // namespace braise

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/json.h"
+
+namespace braise {
+
+// The limits of docs/recipes.md. They hold for each file, and again for the composed and resolved whole.
+inline constexpr size_t kMaxRecipeBytes = size_t{1} << 20;
+inline constexpr size_t kMaxRecipeValues = 20000;
+inline constexpr size_t kMaxRecipeDepth = 32;
+
+// A value that the user must replace.
+inline constexpr std::string_view kMandatory = "???";
+
+// A value of a configuration, which remembers where it was written.
+struct Node {
+  enum class Kind { kScalar, kList, kMap };
+
+  Kind kind = Kind::kScalar;
+  Json scalar;
+  std::vector<Node> children;
+  std::string key;        // In the parent, if that is a map.
+  std::string origin;     // "my.yaml:12" or "override a.b=1"
+  bool resolved = false;  // Any "${" in it is now plain text.
+  bool secret = false;
+  bool broken = false;  // Its mistake has been reported.
+
+  static Node map(std::string origin);
+  static Node from_json(const Json& value, const std::string& origin);
+  Json to_json() const;
+
+  bool is_map() const { return kind == Kind::kMap; }
+  bool is_list() const { return kind == Kind::kList; }
+  bool is_scalar() const { return kind == Kind::kScalar; }
+  bool is_null() const { return is_scalar() && scalar.is_null(); }
+  bool is_text() const { return is_scalar() && scalar.is_string(); }
+  bool is_mandatory() const { return is_text() && text() == kMandatory; }
+  const std::string& text() const { return scalar.get_ref<const std::string&>(); }
+
+  // A map's entry or a list's item ("0", "-1"), or null.
+  const Node* child(std::string_view name) const;
+  Node* child(std::string_view name);
+  // The same along a dotted path.
+  const Node* find(std::string_view path) const;
+  Node* find(std::string_view path);
+
+  // Takes over everything but the key.
+  void assign(Node value);
+  // Replaces a child, or adds it to a map.
+  Node& set(const std::string& name, Node value);
+  void erase(std::string_view name);
+};
+
+struct Extent {
+  size_t values = 0;
+  size_t bytes = 0;
+  size_t depth = 0;
+};
+Extent measure(const Node& node);
+
+// OmegaConf's merge: maps merge key by key, "???" never replaces a value, and all else replaces. Refuses a
+// list that meets a map. `path` names `target` in messages.
+void merge(Node& target, Node source, const std::string& path);
+
+std::vector<std::string> split(std::string_view text, char separator);
+std::string join_path(const std::string& parent, const std::string& name, char separator = '.');
+std::string lower_case(std::string_view text);
+
+// A path as users type it, without the optional "recipes.".
+std::string short_path(const std::string& path);
+
+// What Python's str() gives, which is how OmegaConf puts a value inside a string.
+std::string python_text(const Json& value);
+
+}  // namespace braise

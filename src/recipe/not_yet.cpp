@@ -1,0 +1,105 @@
+#include "recipe/not_yet.h"
+
+namespace braise {
+namespace {
+
+struct Restriction {
+  const char* key;
+  std::string_view allowed;  // Parted by '|'; the first mends it. Empty: the key must be unset.
+  std::string_view reason;   // Follows "Braise".
+  std::string_view mend = {};
+};
+
+constexpr std::string_view kOneDevice = "trains on one device for now";
+constexpr std::string_view kNoExperts = "has no mixture-of-experts layers yet";
+constexpr std::string_view kNoWindow = "has no sliding-window attention yet";
+constexpr std::string_view kNoHalf = "does not compute in fp16, which needs loss scaling";
+constexpr std::string_view kPrecisions = "bf16|bf16-mixed|32|32-true|fp32|auto";
+constexpr std::string_view kNewest = "keeps the newest checkpoints";
+constexpr std::string_view kOwnEngine = "trains with its own engine";
+
+constexpr Restriction kRestrictions[] = {
+    {"cluster_type", "local", "starts runs only on this machine for now", "cluster=local cluster_type=local"},
+    {"container", "", "does not start containers yet"},
+    {"git.repo_url_or_path", "", kOwnEngine},
+    {"git.entry_script", "", kOwnEngine},
+    {"run.model_type", "hf", "runs only the Hugging Face dialect"},
+    {"trainer.devices", "1|auto", kOneDevice},
+    {"trainer.num_nodes", "1", kOneDevice},
+    {"model.shard_degree", "1", kOneDevice},
+    {"model.tensor_model_parallel_degree", "1", kOneDevice},
+    {"model.pipeline_model_parallel_degree", "1", kOneDevice},
+    {"model.context_parallel_degree", "1", kOneDevice},
+    {"model.expert_model_parallel_degree", "1", kOneDevice},
+    {"trainer.precision", kPrecisions, kNoHalf},
+    {"model.precision", kPrecisions, kNoHalf},
+    {"model.model_type", "llama_v3|llama_v2|llama", "computes only Llama models for now"},
+    {"model.multi_modal", "false", "has no vision models yet"},
+    {"model.moe", "false", kNoExperts},
+    {"model.num_local_experts", "", kNoExperts},
+    {"model.sliding_window", "", kNoWindow},
+    {"model.mistral_sliding_window", "", kNoWindow},
+    {"model.mixtral_sliding_window", "", kNoWindow},
+    {"exp_manager.checkpoint_callback_params.monitor", "step", kNewest},
+    {"exp_manager.checkpoint_callback_params.mode", "max", kNewest},
+};
+
+constexpr const char* kLocalPaths[] = {"base_results_dir",
+                                       "exp_manager.exp_dir",
+                                       "exp_manager.explicit_log_dir",
+                                       "exp_manager.checkpoint_dir",
+                                       "exp_manager.resume_from_checkpoint",
+                                       "exp_manager.export_full_model.final_export_dir",
+                                       "model.hf_model_name_or_path",
+                                       "model.peft.initial_adapter",
+                                       "model.data.tokenizer_name",
+                                       "model.data.train_dir",
+                                       "model.data.val_dir"};
+
+}  // namespace
+
+std::string foreign_dialect(const Node& root) {
+  if (const Node* script = root.child("training_cfg")) {
+    return fmt::format("{}: this configuration launches a custom script, which Braise cannot do yet",
+                       script->origin);
+  }
+  if (root.child("recipes") == nullptr)
+    return "name a recipe: a YAML file, or one that `braise recipes` lists";
+  const Node* type = root.find("recipes.run.model_type");
+  const bool trainium = type != nullptr && type->scalar == "neuron-hf";
+  const Node* mark = trainium ? type : root.find("recipes.model.mcore_gpt");
+  if (mark == nullptr) return "";
+  return fmt::format(
+      "{}: this recipe is in the {} dialect, which `braise config` composes but Braise cannot run yet; start "
+      "from "
+      "a recipe with run.model_type: hf, or one that `braise recipes` lists",
+      mark->origin, trainium ? "Trainium (neuron-hf)" : "Megatron");
+}
+
+void reject_unsupported(Settings& settings) {
+  for (const auto& [key, allowed, reason, mend] : kRestrictions) {
+    if (!settings.has(key)) continue;
+    const Json value = settings.value(key);
+    const std::string text = value.is_string() ? value.get<std::string>() : json_text(value);
+    const std::vector<std::string> values = split(allowed, '|');
+    if (std::ranges::count(values, text) > 0) continue;
+    settings.reject(key, "is {}, but Braise {}; set {}", text, reason,
+                    mend.empty() ? fmt::format("{}={}", key, values.empty() ? "null" : values[0]) : mend);
+  }
+  for (const char* key : kLocalPaths) {
+    if (json_text(settings.value(key)).find("://") == std::string::npos) continue;
+    settings.reject(key, "is a URL, but Braise has no s3:// or other remote storage yet; set {}=LOCAL_PATH",
+                    key);
+  }
+}
+
+std::optional<std::string> only_supported_values(const std::string& path) {
+  for (const Restriction& restriction : kRestrictions) {
+    if (restriction.key != short_path(path)) continue;
+    if (restriction.allowed.empty()) return "unset";
+    return fmt::format("{}", fmt::join(split(restriction.allowed, '|'), ", "));
+  }
+  return std::nullopt;
+}
+
+}  // namespace braise

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "recipe/interpolation.h"
+#include "recipe/node.h"
+
+namespace braise {
+
+struct Override {
+  enum class Action { kSet, kAdd, kAddOrSet, kDelete };  // a=1, +a=1, ++a=1, ~a
+
+  Action action = Action::kSet;
+  std::string key;  // A dotted path, or a group with an optional @package.
+  std::optional<Json> value;
+  std::string origin;
+};
+
+// Hydra's grammar. Refuses sweeps.
+Override parse_override(const std::string& word);
+
+// Changes a value as Hydra would. Beyond Hydra, "recipes." is optional and a key of the table needs no "+".
+void apply_override(Node& root, const Override& change, const Choices& choices);
+
+}  // namespace braise

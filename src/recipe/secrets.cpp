@@ -1,0 +1,119 @@
+#include "recipe/secrets.h"
+
+#include "base/strings.h"
+
+namespace braise {
+namespace {
+
+// Masking a shorter value wherever it occurs would garble ordinary words and numbers.
+constexpr size_t kShortestMaskedByValue = 8;
+
+std::vector<std::string> words_of(std::string_view name) {
+  std::string lower = lower_case(name);
+  std::ranges::replace_if(lower, [](unsigned char letter) { return std::isalnum(letter) == 0; }, '_');
+  return split(lower, '_');
+}
+
+bool is_secret_word(const std::string& word) {
+  return std::ranges::any_of(std::array{"token", "secret", "password", "passwd", "passphrase", "credential",
+                                        "credentials", "apikey"},
+                             [&](const char* ending) { return word.ends_with(ending); });
+}
+
+// A misspelt key still holds the secret.
+bool is_secret_key(const std::string& parent, const std::string& key) {
+  if (parent == "env_vars") return is_secret_variable(key);
+  const std::vector<std::string> words = words_of(key);
+  return (!words.empty() && is_secret_word(words.back())) || lower_case(key).ends_with("api_key") ||
+         !nearest_word(key, {"hf_access_token"}).empty() ||
+         (parent == "git" && !nearest_word(key, {"token"}).empty());
+}
+
+// The "user:password" of a URL, or "".
+std::string url_credentials(const std::string& text) {
+  const size_t scheme = text.find("://");
+  if (scheme == std::string::npos) return "";
+  const size_t start = scheme + 3;
+  const size_t end = text.find_first_of("@/ ", start);
+  return end != std::string::npos && text[end] == '@' ? text.substr(start, end - start) : "";
+}
+
+// Null, empty and the like say that there is no secret.
+bool holds_value(const Node& node) {
+  if (node.is_text()) return !node.text().empty() && node.text() != "None" && !node.is_mandatory();
+  return node.scalar.is_number();
+}
+
+void mark(Node& node, bool secret) {
+  node.secret = secret;
+  for (Node& child : node.children) mark(child, secret || is_secret_key(node.key, child.key));
+}
+
+}  // namespace
+
+bool is_secret_variable(std::string_view name) {
+  return std::ranges::any_of(words_of(name), [](const std::string& word) {
+    return is_secret_word(word) || word == "key" || word == "pass" || word == "pat" || word == "auth";
+  });
+}
+
+void mark_secrets(Node& root) {
+  mark(root, false);
+}
+
+std::string printable_argument(const std::string& word) {
+  constexpr size_t kLongest = 200;
+  const size_t end = std::min(word.find_first_of("=: "), word.size());
+  const std::string key = word.substr(0, end);
+  const std::string value = word.substr(end);
+  const std::vector<std::string> path = split(key.substr(std::min(key.find_first_not_of("+~"), end)), '.');
+  const bool secret_key =
+      !path.empty() && (is_secret_key(path.size() > 1 ? path[path.size() - 2] : "", path.back()) ||
+                        (path.back() != lower_case(path.back()) && is_secret_variable(path.back())));
+  const bool secret_inside = value.find('{') != std::string::npos && is_secret_variable(value);
+  if (!value.empty() && (secret_key || secret_inside || !url_credentials(word).empty())) {
+    return fmt::format("{}{}{}", key, value[0], kMask);
+  }
+  // A Hub token that a stray space parted from its key.
+  if (word.starts_with("hf_") && word.size() > 20 && word.find_first_of("_./=", 3) == std::string::npos) {
+    return std::string(kMask);
+  }
+  return word.size() > kLongest ? word.substr(0, kLongest) + "..." : word;
+}
+
+void Secrets::add(const std::string& value) {
+  if (value.size() < kShortestMaskedByValue) return;
+  // Longest first, so that a secret that contains another is masked whole.
+  values_.insert(std::ranges::upper_bound(values_, value.size(), std::greater(), &std::string::size), value);
+}
+
+void Secrets::collect(const Node& node) {
+  if (node.secret && holds_value(node)) add(python_text(node.scalar));
+  if (node.is_text()) add(url_credentials(node.text()));
+  for (const Node& child : node.children) collect(child);
+}
+
+std::string Secrets::mask(std::string text) const {
+  for (const std::string& value : values_) {
+    for (size_t at = text.find(value); at != std::string::npos; at = text.find(value, at + kMask.size())) {
+      text.replace(at, value.size(), kMask);
+    }
+  }
+  return text;
+}
+
+Json Secrets::masked_json(const Node& node) const {
+  if (node.secret && holds_value(node)) return kMask;
+  if (node.is_scalar()) return node.is_text() ? Json(mask(node.text())) : node.scalar;
+  Json value = node.is_map() ? Json::object() : Json::array();
+  for (const Node& child : node.children) {
+    if (node.is_map()) {
+      value[child.key] = masked_json(child);
+    } else {
+      value.push_back(masked_json(child));
+    }
+  }
+  return value;
+}
+
+}  // namespace braise

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "recipe/node.h"
+
+namespace braise {
+
+inline constexpr std::string_view kMask = "********";
+
+// Whether an environment variable of this name is likely to hold a secret.
+bool is_secret_variable(std::string_view name);
+
+// Sets `secret` on the values of secret keys, before they are resolved.
+void mark_secrets(Node& root);
+
+// A word of the command line as messages may show it: without its value, if that could be a secret.
+std::string printable_argument(const std::string& word);
+
+// The secret values seen so far. Masking by value also covers the key that a secret was interpolated from.
+class Secrets {
+ public:
+  void add(const std::string& value);
+  // Adds the values of all nodes marked secret.
+  void collect(const Node& node);
+
+  std::string mask(std::string text) const;
+  Json masked_json(const Node& node) const;
+
+ private:
+  std::vector<std::string> values_;
+};
+
+}  // namespace braise

@@ -1,0 +1,202 @@
+#include "recipe/settings.h"
+
+#include <cmath>
+
+#include "base/files.h"
+#include "base/strings.h"
+#include "recipe/keys.h"
+#include "recipe/scalars.h"
+
+namespace braise {
+namespace {
+
+// Finding suggestions is slow, and nobody reads more than this.
+constexpr size_t kMostUnknownKeys = 200;
+
+std::string whole_path(const std::string& key) {
+  return find_key(key) != nullptr ? key : "recipes." + key;
+}
+
+bool any_node(const Node& node, bool (*test)(const Node&)) {
+  return test(node) ||
+         std::ranges::any_of(node.children, [&](const Node& child) { return any_node(child, test); });
+}
+
+// Values from the environment are always text, so a number may come in quotes.
+Json unquoted(const Json& value) {
+  constexpr size_t kLongestNumber = 18;
+  const bool short_text = value.is_string() && value.get_ref<const std::string&>().size() <= kLongestNumber;
+  return short_text ? override_scalar(value.get<std::string>()) : value;
+}
+
+bool in_range(const Json& value, const Domain& domain) {
+  if (!value.is_number()) return false;
+  const double number = value.get<double>();
+  return std::isfinite(number) &&
+         (domain.open_minimum ? number > domain.minimum : number >= domain.minimum) &&
+         (domain.open_maximum ? number < domain.maximum : number <= domain.maximum);
+}
+
+// A name such as 2024 is read as a number. A decimal is not taken, since 1.10 has already lost its last
+// digit.
+Json as_text(const Json& value) {
+  if (value.is_number_integer()) return json_text(value);
+  return value.is_string() && value.get<std::string>().find('\0') == std::string::npos ? value : Json();
+}
+
+// The value in the form that Settings hands out, or null if the domain does not hold it.
+Json normalized(const Json& written, const Domain& domain) {
+  if (Json word = as_text(written); word.is_string()) {
+    if (std::ranges::count(split(domain.words, '|'), word.get<std::string>()) > 0) return word;
+  }
+  Json value = unquoted(written);
+  switch (domain.type) {
+    case Type::kBool:
+      return value.is_boolean() ? value : Json();
+    case Type::kInteger:
+      if (!in_range(value, domain)) return nullptr;
+      if (value.is_number_integer()) return value;
+      return std::trunc(value.get<double>()) == value && value < 1e15 ? Json(value.get<int64_t>()) : Json();
+    case Type::kNumber:
+      return in_range(value, domain) ? value : Json();
+    case Type::kWord:
+      return nullptr;
+    case Type::kText:
+      return as_text(written);
+    case Type::kTexts:
+      value = written.is_array() ? written : Json::array({written});
+      for (Json& item : value) {
+        item = as_text(item);
+        if (item.is_null() || item.get<std::string>().empty()) return nullptr;
+      }
+      return value;
+    case Type::kNumberPair:
+      if (!value.is_array() || value.size() != 2) return nullptr;
+      for (Json& item : value) item = unquoted(item);
+      return in_range(value[0], domain) && in_range(value[1], domain) ? value : Json();
+    case Type::kAnything:
+      break;
+  }
+  return written.is_object() ? written : Json();
+}
+
+std::string shown_value(const Node& node) {
+  constexpr size_t kLongest = 80;
+  if (node.is_map()) return "a map";
+  if (any_node(node, [](const Node& inner) { return inner.secret; })) return "a secret";
+  const std::string text = node.scalar.is_number() ? python_text(node.scalar) : json_text(node.to_json());
+  // Cutting could leave half a secret, which masking would no longer find.
+  return text.size() <= kLongest ? text : node.is_list() ? "a long list" : "a long text";
+}
+
+std::string hint_for(const Node& node, const Domain& domain) {
+  if (domain.type == Type::kText && node.is_scalar() && !node.is_text()) return "; put it in quotes";
+  if (node.scalar.is_number() && node.scalar > domain.maximum && domain.maximum >= 1e9) {
+    return fmt::format(", and at most {}", static_cast<int64_t>(domain.maximum));
+  }
+  if (!node.is_text() || node.secret || node.text().size() > 100) return "";
+  if (node.text() == "None") return "; YAML's word for no value is null";
+  const std::string nearest = nearest_word(node.text(), split(domain.words, '|'));
+  return nearest.empty() ? "" : fmt::format("; did you mean {}?", nearest);
+}
+
+}  // namespace
+
+Settings::Settings(const Node& root, Problems& problems, std::vector<std::string>& warnings)
+    : root_(root), problems_(problems), warnings_(warnings) {
+  check_block(root, "");
+}
+
+void Settings::check_block(const Node& block, const std::string& path) {
+  for (const Node& child : block.children) {
+    const std::string child_path = join_path(path, child.key);
+    if (child.key.find('.') != std::string::npos) {
+      problems_.add("{}: {} has a dot in its name; in a file, nest each part on a line of its own",
+                    child.origin, short_path(child_path));
+    } else if (find_key(child_path) != nullptr) {
+      check_key(child, child_path);
+    } else if (!is_block(child_path)) {
+      if (problems_.messages().size() >= kMostUnknownKeys) return;
+      problems_.add("{}: {}", child.origin, describe_unknown_key(child_path));
+    } else if (child.is_map()) {
+      check_block(child, child_path);
+    } else if (!child.is_null() && !child.broken) {
+      problems_.add("{}: {} is {}; it must be a map of keys, which `braise config --keys` lists",
+                    child.origin, short_path(child_path), shown_value(child));
+    }
+  }
+}
+
+void Settings::check_key(const Node& node, const std::string& path) {
+  const std::string name = short_path(path);
+  const Key& key = *find_key(path);
+  const bool empty = node.is_null() || (node.is_text() && node.text().empty()) ||
+                     (node.is_list() && node.children.empty() && key.domain.type == Type::kTexts);
+  if (empty) return;
+  Json value = normalized(node.to_json(), key.domain);
+  const bool may_be_secret =
+      name == "model.hf_access_token" || key.effect == Effect::kNone || key.domain.type == Type::kAnything;
+  if (any_node(node, [](const Node& inner) { return inner.broken; })) {
+    wrong_.insert(name);
+  } else if (any_node(node, [](const Node& inner) { return inner.is_mandatory(); })) {
+    reject(name, "must be given; add {}=...", name);
+  } else if (!may_be_secret && any_node(node, [](const Node& inner) { return inner.secret; })) {
+    reject(name, "interpolates a secret, which would then be written to the run's files");
+  } else if (value.is_null()) {
+    reject(name, "is {}; it must be {}{}", shown_value(node), describe(key.domain),
+           hint_for(node, key.domain));
+  } else {
+    values_[name] = std::move(value);
+  }
+}
+
+void Settings::add_problem(const std::string& key, const std::string& message) {
+  if (wrong_.insert(key).second) problems_.add("{} {}", where(key), message);
+}
+
+bool Settings::has(const std::string& key) const {
+  if (find_key(whole_path(key)) == nullptr) fail("the table of keys has no {}", key);
+  return values_.contains(key);
+}
+
+const Node* Settings::node(const std::string& key) const {
+  return root_.find(whole_path(key));
+}
+
+Json Settings::value(const std::string& key) const {
+  return has(key) ? values_.at(key) : default_value(*find_key(whole_path(key)));
+}
+
+std::string Settings::text(const std::string& key) const {
+  const Json found = value(key);
+  return found.is_null() ? "" : python_text(found);
+}
+
+std::vector<std::string> Settings::texts(const std::string& key) const {
+  return has(key) ? value(key).get<std::vector<std::string>>() : std::vector<std::string>();
+}
+
+std::string Settings::where(const std::string& key) const {
+  const Node* written = node(key);
+  return written == nullptr ? key : fmt::format("{}: {}", written->origin, key);
+}
+
+std::string absolute_path(const std::string& path) {
+  if (path.empty()) return path;
+  const char* home = std::getenv("HOME");
+  const bool at_home = home != nullptr && (path == "~" || path.starts_with("~/"));
+  fs::path result;
+  for (const fs::path& part : fs::absolute(at_home ? home + path.substr(1) : path)) {
+    if (part == "..") {
+      // The parent of a link is its target's parent.
+      std::error_code absent;
+      const fs::path target = fs::is_symlink(result, absent) ? fs::canonical(result, absent) : fs::path();
+      result = (target.empty() ? result : target).parent_path();
+    } else if (part != "." && !part.empty()) {
+      result /= part;
+    }
+  }
+  return result.string();
+}
+
+}  // namespace braise

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <map>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "base/error.h"
+#include "recipe/node.h"
+
+namespace braise {
+
+// A resolved configuration, checked against the table of keys. Keys are named as users type them, without
+// "recipes.". One that is unset or wrong reads as its default, so that checking can go on past a mistake.
+class Settings {
+ public:
+  // Adds every unknown key and wrong value to `problems`.
+  Settings(const Node& root, Problems& problems, std::vector<std::string>& warnings);
+
+  // Set, and to a valid value.
+  bool has(const std::string& key) const;
+  // Set, but its mistake has been reported.
+  bool is_wrong(const std::string& key) const { return wrong_.contains(key); }
+  // As written: null and empty values too.
+  const Node* node(const std::string& key) const;
+
+  // Null if it is unset and has no default.
+  Json value(const std::string& key) const;
+  bool flag(const std::string& key) const { return value(key) == true; }
+  int64_t integer(const std::string& key) const { return value(key).get<int64_t>(); }
+  double number(const std::string& key) const { return value(key).get<double>(); }
+  std::string text(const std::string& key) const;
+  std::vector<std::string> texts(const std::string& key) const;
+
+  // "my.yaml:3: model.seed", or the bare key if it is not written anywhere.
+  std::string where(const std::string& key) const;
+
+  // These put where(key) and a space before the message.
+  template <typename... Args>
+  void reject(const std::string& key, fmt::format_string<Args...> format, Args&&... args) {
+    add_problem(key, fmt::format(format, std::forward<Args>(args)...));
+  }
+  template <typename... Args>
+  void warn(const std::string& key, fmt::format_string<Args...> format, Args&&... args) {
+    warnings_.push_back(where(key) + " " + fmt::format(format, std::forward<Args>(args)...));
+  }
+
+  Problems& problems() { return problems_; }
+
+ private:
+  void add_problem(const std::string& key, const std::string& message);
+  void check_block(const Node& block, const std::string& path);
+  void check_key(const Node& node, const std::string& path);
+
+  const Node& root_;
+  Problems& problems_;
+  std::vector<std::string>& warnings_;
+  std::map<std::string, Json> values_;
+  std::set<std::string> wrong_;
+};
+
+// An absolute path, with a leading ~ replaced by the home folder. Empty stays empty.
+std::string absolute_path(const std::string& path);
+
+}  // namespace braise

@@ -1,0 +1,329 @@
+#include "recipe/to_job.h"
+
+#include "base/files.h"
+#include "recipe/keys.h"
+#include "recipe/model_spec.h"
+#include "recipe/not_yet.h"
+
+namespace braise {
+namespace {
+
+constexpr double kEpochsWithoutLimit = 3;
+constexpr size_t kLongestRunName = 128;
+
+// For two names of one setting: the one to read. Refuses to let either overrule the other in silence.
+const char* pick_alias(Settings& settings, const char* key, const char* alias, bool agree) {
+  if (settings.has(key) && settings.has(alias) && !agree) {
+    settings.reject(alias, "is {}, but {} is {} ({}); make them equal, or set one to null",
+                    settings.text(alias), key, settings.text(key), settings.node(key)->origin);
+  }
+  return settings.has(alias) && !settings.has(key) ? alias : key;
+}
+
+std::string read_name(Settings& settings) {
+  std::string name = settings.text("run.name");
+  const auto unsafe = [](unsigned char letter) {
+    return letter < ' ' || letter == 0x7f || letter == '/' || letter == '\\';
+  };
+  if (name.starts_with('.') || name.size() > kLongestRunName || std::ranges::any_of(name, unsafe)) {
+    settings.reject("run.name",
+                    "names the run's folder, so it cannot start with a dot, hold a slash or a control "
+                    "character, or pass {} bytes; to choose the place, set exp_manager.exp_dir",
+                    kLongestRunName);
+  }
+  return name;
+}
+
+void read_length(Settings& settings, Job& job) {
+  for (const char* key : {"trainer.max_steps", "trainer.max_epochs"}) {
+    if (settings.has(key) && settings.number(key) <= 0 && settings.number(key) != -1) {
+      settings.reject(key, "is {}; it must be above 0, or -1 for no limit", settings.text(key));
+    }
+  }
+  job.max_epochs =
+      settings.has("trainer.max_epochs") ? std::max(0.0, settings.number("trainer.max_epochs")) : 0;
+  const bool by_epochs = job.max_epochs > 0 && !settings.has("trainer.max_steps");
+  job.max_steps = by_epochs ? 0 : std::max<int64_t>(0, settings.integer("trainer.max_steps"));
+  if (job.max_steps == 0 && job.max_epochs == 0) job.max_epochs = kEpochsWithoutLimit;
+}
+
+// The data readers would find a missing file too, but only after the model has been downloaded.
+std::vector<std::string> read_sources(Settings& settings, const char* key) {
+  std::vector<std::string> paths;
+  for (const std::string& written : settings.texts(key)) {
+    paths.push_back(absolute_path(written));
+    std::error_code unreadable;
+    const bool is_glob = written.find_first_of("*?[{") != std::string::npos;
+    if (is_glob || settings.is_wrong(key) || fs::exists(paths.back(), unreadable) || unreadable) continue;
+    settings.problems().add("{} names {}, which does not exist", settings.where(key), paths.back());
+  }
+  return paths;
+}
+
+std::map<std::string, std::string> read_columns(Settings& settings) {
+  std::map<std::string, std::string> columns;
+  for (const std::string role : {"text", "prompt", "completion", "messages"}) {
+    if (settings.has("model.data.columns." + role))
+      columns[role] = settings.text("model.data.columns." + role);
+  }
+  const bool pair = columns.contains("prompt") || columns.contains("completion");
+  if (columns.count("text") + columns.count("messages") + (pair ? 1 : 0) > 1) {
+    settings.reject("model.data.columns", "mixes shapes; give text, or prompt and completion, or messages");
+  }
+  return columns;
+}
+
+DataSpec read_data(Settings& settings) {
+  DataSpec data{.columns = read_columns(settings),
+                .row_length = settings.integer("model.max_context_width"),
+                .packing = settings.flag("model.data.packing"),
+                .shuffle = settings.flag("model.data.shuffle"),
+                .synthetic = settings.flag("model.data.use_synthetic_data"),
+                .skip_bad_records = settings.flag("model.data.skip_bad_records")};
+  if (settings.text("model.data.dataset_type") == "synthetic") {
+    if (settings.has("model.data.use_synthetic_data") && !data.synthetic) {
+      settings.reject("model.data.dataset_type",
+                      "is synthetic, but model.data.use_synthetic_data is false; make them agree");
+    }
+    data.synthetic = true;
+  }
+  if (data.synthetic) {
+    for (const char* key : {"model.data.train_dir", "model.data.val_dir"}) {
+      if (!settings.has(key)) continue;
+      settings.warn(key,
+                    "is not read: the data is synthetic, which means random ids. To use the files, set "
+                    "model.data.use_synthetic_data=false");
+    }
+    return data;
+  }
+  data.train = read_sources(settings, "model.data.train_dir");
+  data.validation = read_sources(settings, "model.data.val_dir");
+  if (data.train.empty()) {
+    settings.reject("model.data.train_dir",
+                    "is not set; add model.data.train_dir=FILES, or model.data.use_synthetic_data=true");
+  }
+  if (data.validation.empty()) data.held_out_share = settings.number("model.data.held_out_share");
+  return data;
+}
+
+BatchSpec read_batch(Settings& settings) {
+  const int64_t micro_rows = settings.integer("model.train_batch_size");
+  const int64_t passes = settings.integer("trainer.accumulate_grad_batches");
+  if (!settings.has("model.global_batch_size")) return {micro_rows, micro_rows * passes};
+  const int64_t global_rows = settings.integer("model.global_batch_size");
+  if (passes > 1 && micro_rows * passes != global_rows) {
+    settings.reject(
+        "trainer.accumulate_grad_batches",
+        "makes steps of {} x {} rows, but model.global_batch_size is {}; set one of the two to null", passes,
+        micro_rows, global_rows);
+  }
+  return {std::min(micro_rows, global_rows), global_rows};
+}
+
+OptimizerSpec read_optimizer(Settings& settings) {
+  const Json betas = settings.value("model.optim.betas");
+  const bool agree = settings.value("model.grad_clip") == settings.value("trainer.gradient_clip_val");
+  return {.beta1 = betas[0].get<double>(),
+          .beta2 = betas[1].get<double>(),
+          .epsilon = settings.number("model.optim.eps"),
+          .weight_decay = settings.number("model.optim.weight_decay"),
+          .clip_norm =
+              settings.number(pick_alias(settings, "model.grad_clip", "trainer.gradient_clip_val", agree))};
+}
+
+Schedule read_schedule(Settings& settings, int64_t max_steps) {
+  const char* minimum_key = "model.optim.sched.min_lr";
+  const char* warmup_key = "model.optim.sched.warmup_steps";
+  const char* tail_key = "model.optim.sched.constant_steps";
+  Schedule schedule{.peak = settings.number("model.optim.lr"),
+                    .minimum = settings.number(minimum_key),
+                    .warmup_steps = settings.integer(warmup_key),
+                    .constant_steps = settings.integer(tail_key)};
+  if (settings.has("model.lr_decay_iters")) {
+    schedule.decay_steps = std::max<int64_t>(0, settings.integer("model.lr_decay_iters"));
+  }
+  if (settings.text("model.optim.sched.name") == "LinearAnnealingWithWarmUp") {
+    schedule.kind = ScheduleKind::kLinear;
+    schedule.minimum = 0;
+    for (const char* key : {minimum_key, tail_key}) {
+      if (!settings.has(key) || settings.number(key) == 0) continue;
+      settings.reject(key, "is {}, but LinearAnnealingWithWarmUp falls to 0 and ends there; set {}=0",
+                      settings.text(key), key);
+    }
+  } else if (schedule.minimum > schedule.peak && !settings.has(minimum_key)) {
+    schedule.minimum = schedule.peak / 10;
+  } else if (schedule.minimum > schedule.peak && !settings.is_wrong("model.optim.lr")) {
+    settings.reject(minimum_key, "is {}, which is above model.optim.lr ({}); lower it", schedule.minimum,
+                    schedule.peak);
+  }
+  if (max_steps > 0 && schedule.warmup_steps > max_steps) {
+    settings.warn(warmup_key, "is {}, so this run of {} steps ends before the rate reaches model.optim.lr",
+                  schedule.warmup_steps, max_steps);
+  }
+  return schedule;
+}
+
+Precision precision_named(const std::string& name) {
+  if (name.starts_with("bf16")) return Precision::kBFloat16;
+  return name.find("32") != std::string::npos ? Precision::kFloat32 : Precision::kAuto;
+}
+
+void read_fp8(Settings& settings, ComputeSpec& compute) {
+  if (!settings.flag("model.fp8")) return;
+  if (!settings.flag("use_smp_model")) {
+    settings.warn("model.fp8",
+                  "is turned off by use_smp_model=false, as upstream; set use_smp_model=true to get FP8");
+    return;
+  }
+  if (compute.precision == Precision::kFloat32) {
+    settings.reject("model.fp8",
+                    "needs bf16, but the precision is 32; set model.fp8=false or trainer.precision=bf16");
+  }
+  compute.precision = Precision::kBFloat16;
+  compute.fp8 = Fp8Spec{.history_length = settings.integer("model.fp8_amax_history_len"),
+                        .most_recent = settings.text("model.fp8_amax_compute_algo") == "most_recent"};
+}
+
+ComputeSpec read_compute(Settings& settings) {
+  const std::string accelerator = settings.text("trainer.accelerator");
+  const Json recompute = settings.value("model.activation_checkpointing");
+  const bool agree = precision_named(settings.text("trainer.precision")) ==
+                     precision_named(settings.text("model.precision"));
+  ComputeSpec compute{.precision = precision_named(
+                          settings.text(pick_alias(settings, "trainer.precision", "model.precision", agree))),
+                      .recompute = recompute == true ? Recompute::kFull : Recompute::kNone,
+                      .offload_activations = settings.flag("model.offload_activations"),
+                      .activation_horizon = settings.integer("model.activation_loading_horizon"),
+                      .deterministic = settings.flag("trainer.deterministic"),
+                      .fused_kernels = settings.flag("model.fused_kernels")};
+  if (accelerator != "auto")
+    compute.accelerator = accelerator == "cpu" ? Accelerator::kCpu : Accelerator::kGpu;
+  if (recompute == "selective") compute.recompute = Recompute::kSelective;
+  read_fp8(settings, compute);
+  return compute;
+}
+
+// As in Lightning, a whole number counts and a decimal is a share: 1 and 1.0 differ.
+ValidationSpec read_validation(Settings& settings, const DataSpec& data) {
+  const char* limit_key = "trainer.limit_val_batches";
+  const char* interval_key = "trainer.val_check_interval";
+  for (const char* key : {limit_key, interval_key}) {
+    if (settings.value(key).is_number_float() && (settings.number(key) < 0 || settings.number(key) > 1)) {
+      settings.reject(key, "is {}; a decimal is a share from 0.0 to 1.0, so write a count without the point",
+                      settings.text(key));
+    }
+  }
+  ValidationSpec validation{.micro_rows = settings.integer("model.val_batch_size")};
+  if (data.validation.empty() && data.held_out_share == 0) return validation;
+  if (settings.number(limit_key) == 0) {
+    settings.warn(limit_key,
+                  "is 0, so nothing is validated in spite of {}; set {}=1.0 to validate on all rows",
+                  data.validation.empty() ? "model.data.held_out_share" : "model.data.val_dir", limit_key);
+    return validation;
+  }
+  if (settings.value(limit_key).is_number_float()) {
+    validation.share = settings.number(limit_key);
+  } else {
+    validation.share = 1;
+    validation.max_batches = settings.integer(limit_key);
+  }
+  if (settings.value(interval_key).is_number_float()) {
+    validation.every_epochs = settings.number(interval_key);
+  } else {
+    validation.every_steps = std::max<int64_t>(0, settings.integer(interval_key));
+  }
+  return validation;
+}
+
+std::string folder_or(const Settings& settings, const char* key, const std::string& fallback) {
+  return settings.has(key) ? absolute_path(settings.text(key)) : fallback;
+}
+
+OutputSpec read_output(Settings& settings) {
+  OutputSpec output{.run_dir = absolute_path(settings.text("exp_manager.exp_dir")),
+                    .log_every_steps = settings.integer("trainer.log_every_n_steps")};
+  if (settings.flag("exp_manager.create_tensorboard_logger")) {
+    output.tensorboard_dir =
+        folder_or(settings, "exp_manager.explicit_log_dir", output.run_dir + "/tensorboard");
+  }
+  // An empty prompt asks for a sample too.
+  if (const Node* prompt = settings.node("run.sample_prompt"); prompt != nullptr && !prompt->is_null()) {
+    output.sample_prompt = settings.text("run.sample_prompt");
+  }
+  const char* first_key = "run.trace_first_step";
+  const char* last_key = "run.trace_last_step";
+  if (settings.has(first_key)) output.trace_first_step = settings.integer(first_key);
+  output.trace_last_step = settings.has(last_key) ? settings.integer(last_key) : output.trace_first_step;
+  if (settings.has(last_key) &&
+      (!settings.has(first_key) || output.trace_last_step < output.trace_first_step)) {
+    settings.reject(last_key, "needs a {} that is not after it", first_key);
+  }
+  return output;
+}
+
+CheckpointSpec read_checkpoint(Settings& settings, const std::string& run_dir) {
+  const std::string saves = "exp_manager.checkpoint_callback_params.";
+  const std::string exports = "exp_manager.export_full_model.";
+  const int64_t top_k = settings.integer(saves + "save_top_k");
+  CheckpointSpec checkpoint{
+      .dir = folder_or(settings, "exp_manager.checkpoint_dir", run_dir + "/checkpoints"),
+      .resume_from = absolute_path(settings.text("exp_manager.resume_from_checkpoint")),
+      .resume_if_exists = settings.flag("exp_manager.resume_if_exists"),
+      .every_steps = top_k == 0 ? 0 : settings.integer(saves + "every_n_train_steps"),
+      .keep = top_k < 0 ? 0 : std::max<int64_t>(1, top_k),
+      .save_last = settings.flag(saves + "save_last"),
+      .export_every_steps = settings.integer(exports + "every_n_train_steps"),
+      .export_last = settings.flag(exports + "save_last"),
+      .final_export_dir = absolute_path(settings.text(exports + "final_export_dir"))};
+  if (settings.flag("exp_manager.auto_checkpoint.enabled")) {
+    checkpoint.save_last = true;
+    if (checkpoint.every_steps == 0) {
+      checkpoint.every_steps =
+          default_value(*find_key("recipes." + saves + "every_n_train_steps")).get<int64_t>();
+      checkpoint.keep = default_value(*find_key("recipes." + saves + "save_top_k")).get<int64_t>();
+    }
+  }
+  if (!checkpoint.save_last && !checkpoint.export_last) {
+    settings.warn(exports + "save_last",
+                  "and {}save_last are both false, so the last step's weights are not kept", saves);
+  }
+  return checkpoint;
+}
+
+}  // namespace
+
+Job to_job(Settings& settings, const ModelSource& source) {
+  reject_unsupported(settings);
+  Job job;
+  job.name = read_name(settings);
+  job.seed = settings.integer("model.seed");
+  read_length(settings, job);
+  job.data = read_data(settings);
+  job.batch = read_batch(settings);
+  job.optimizer = read_optimizer(settings);
+  job.schedule = read_schedule(settings, job.max_steps);
+  job.compute = read_compute(settings);
+  job.validation = read_validation(settings, job.data);
+  job.output = read_output(settings);
+  job.checkpoint = read_checkpoint(settings, job.output.run_dir);
+  read_model(settings, source, job);
+  return job;
+}
+
+std::map<std::string, std::string> read_environment(Settings& settings) {
+  std::map<std::string, std::string> environment;
+  if (!settings.has("env_vars")) return environment;
+  for (const Node& variable : settings.node("env_vars")->children) {
+    if (variable.is_null()) continue;
+    const std::string value = python_text(variable.scalar);
+    if (!variable.is_scalar() || variable.key.empty() || variable.key.find('=') != std::string::npos ||
+        (variable.key + value).find('\0') != std::string::npos) {
+      settings.problems().add("{}: env_vars.{} must be a variable's name with one value", variable.origin,
+                              variable.key);
+    }
+    environment[variable.key] = value;
+  }
+  return environment;
+}
+
+}  // namespace braise

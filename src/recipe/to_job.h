@@ -1,0 +1,13 @@
+#pragma once
+
+#include "recipe/recipe.h"
+#include "recipe/settings.h"
+
+namespace braise {
+
+// The Hugging Face dialect as a Job. It is whole only if `settings` holds no problem afterwards.
+Job to_job(Settings& settings, const ModelSource& source);
+
+std::map<std::string, std::string> read_environment(Settings& settings);
+
+}  // namespace braise

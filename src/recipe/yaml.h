@@ -1,0 +1,13 @@
+#pragma once
+
+#include <string>
+
+#include "recipe/node.h"
+
+namespace braise {
+
+// `text` is UTF-8 with LF line ends, and `file` names it in origins. An empty text is an empty map. Refuses
+// broken YAML, duplicate keys and whatever passes a limit, by line.
+Node parse_yaml(const std::string& text, const std::string& file);
+
+}  // namespace braise
