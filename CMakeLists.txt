@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(braise VERSION 0.1.0 LANGUAGES CXX)
+project(braise LANGUAGES CXX)
 
 option(BRAISE_ENGINE_ONLY "Build only braise-engine, which needs just LibTorch and a few small libraries" OFF)
 option(BRAISE_TESTS "Define the unit tests (target: unit-tests)" ON)

@@ -9,7 +9,6 @@ dependencies:
   - cmake=4
   - ninja=1
   - ccache=4
-  - cli11=2
   - fmt=12
   - gtest=1
   - libarrow=25

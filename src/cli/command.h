@@ -9,7 +9,7 @@
 
 namespace braise {
 
-// A command as data. Only main.cpp includes the command-line parser, whose headers are slow to compile.
+// A command as data, from which main.cpp parses its arguments and writes its help.
 struct Option {
   std::string name;        // "--limit"
   std::string value_name;  // "N"; empty for a flag

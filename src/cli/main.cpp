@@ -1,12 +1,12 @@
 #include <fmt/ranges.h>
 
-#include <CLI/CLI.hpp>
 #include <algorithm>
 #include <optional>
 
 #include "base/error.h"
 #include "base/strings.h"
 #include "base/terminal.h"
+#include "base/version.h"
 #include "cli/command.h"
 
 namespace braise {
@@ -34,8 +34,7 @@ std::string command_help(const Command& command) {
   return text;
 }
 
-// Takes the command's name out of `arguments`. It is not left to the parser, which would also see a command
-// in a later word such as `run.name=a`.
+// Takes the command's name out of `arguments`. Only flags may come before it.
 Command take_command(const std::vector<Command>& commands, Arguments& arguments) {
   const auto first = std::ranges::find_if(arguments, [](const auto& word) { return !word.starts_with('-'); });
   if (first == arguments.end()) refuse("a command is needed; `braise --help` lists them");
@@ -57,51 +56,42 @@ Command take_command(const std::vector<Command>& commands, Arguments& arguments)
   refuse("'{}' is not a command; `braise --help` lists them", *first);
 }
 
-[[noreturn]] void refuse_option(const Command& command, const std::string& word) {
+[[noreturn]] void refuse_option(const Command& command, const std::string& name) {
   std::vector<std::string> names;
   names.reserve(command.options.size());
   for (const Option& option : command.options) names.push_back(option.name);
-  const std::string name = word.substr(0, word.find('='));  // The value may be a secret.
   const std::string nearest = nearest_word(name, names);
   if (!nearest.empty()) refuse("`braise {}` has no option {}; did you mean {}?", command.name, name, nearest);
   refuse("`braise {0}` has no option {1}; `braise {0} --help` lists them", command.name, name);
 }
 
-// Empty if the user asks for help. Positional words are the parser's "extras", which it leaves untouched.
-std::optional<Invocation> parse(const Command& command, Arguments arguments) {
+// Empty if the user asks for help. Words and values arrive byte for byte, as overrides and prompts must.
+std::optional<Invocation> parse(const Command& command, const Arguments& arguments) {
   Invocation invocation;
-  CLI::App parser;
-  parser.allow_extras();
-  for (const Option& option : command.options) {
-    if (option.value_name.empty()) {
-      parser.add_flag(option.name)->disable_flag_override();
-    } else {
-      parser.add_option(option.name)->type_name(option.value_name);
+  for (auto word = arguments.begin(); word != arguments.end(); ++word) {
+    if (*word == "--help" || *word == "-h") return std::nullopt;
+    if (*word == "--") {
+      invocation.words.insert(invocation.words.end(), word + 1, arguments.end());
+      break;
     }
-  }
-  std::ranges::reverse(arguments);  // The order that the parser wants.
-  try {
-    parser.parse(arguments);
-  } catch (const CLI::CallForHelp&) {
-    return std::nullopt;
-  } catch (const CLI::ParseError& error) {
-    refuse("{}; see `braise {} --help`", error.what(), command.name);
-  }
-  for (const Option& option : command.options) {
-    const auto& values = parser.get_option(option.name)->results();
-    if (values.empty()) continue;
-    if (values.size() > 1 && !option.value_name.empty()) refuse("{} is given more than once", option.name);
-    invocation.options[option.name] = option.value_name.empty() ? "" : values.front();
-  }
-  bool options_ended = false;
-  for (const std::string& word : parser.remaining()) {
-    if (!options_ended && word == "--") {
-      options_ended = true;
-    } else if (!options_ended && word.size() > 1 && word.starts_with('-')) {
-      refuse_option(command, word);
-    } else {
-      invocation.words.push_back(word);
+    if (word->size() < 2 || !word->starts_with('-')) {
+      invocation.words.push_back(*word);
+      continue;
     }
+    const size_t equals = word->find('=');
+    const std::string name = word->substr(0, equals);
+    const auto option = std::ranges::find(command.options, name, &Option::name);
+    if (option == command.options.end()) refuse_option(command, name);
+    if (option->value_name.empty()) {
+      if (equals != std::string::npos) refuse("{} takes no value", name);
+      invocation.options[name] = "";
+      continue;
+    }
+    if (invocation.has(name)) refuse("{} is given more than once", name);
+    if (equals == std::string::npos && ++word == arguments.end()) {
+      refuse("{0} needs a value: {0} {1}", name, option->value_name);
+    }
+    invocation.options[name] = equals == std::string::npos ? *word : word->substr(equals + 1);
   }
   return invocation;
 }
@@ -114,7 +104,7 @@ int dispatch(Arguments arguments) {
     return 0;
   }
   if (arguments.front() == "--version") {
-    print_result("braise " BRAISE_VERSION "\n");
+    print_result(fmt::format("braise {}\n", kVersion));
     return 0;
   }
   Command command = take_command(commands, arguments);
