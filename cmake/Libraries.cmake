@@ -36,6 +36,8 @@ function(braise_program name)
 endfunction()
 
 add_custom_target(unit-tests)
+# scripts/test runs the programs listed here, and so never one that an older checkout left in bin/.
+file(WRITE ${PROJECT_BINARY_DIR}/unit-tests.txt "")
 
 # braise_unit_test(NAME [PCH core|aten] SOURCES ... [USES ...]) defines the GoogleTest program bin/test_NAME from
 # files in tests/unit. Only the unit-tests target builds it.
@@ -48,4 +50,5 @@ function(braise_unit_test name)
   braise_program(test_${name} PCH ${arg_PCH} SOURCES ${arg_SOURCES} USES ${arg_USES} GTest::gtest_main)
   set_target_properties(test_${name} PROPERTIES EXCLUDE_FROM_ALL ON)
   add_dependencies(unit-tests test_${name})
+  file(APPEND ${PROJECT_BINARY_DIR}/unit-tests.txt "test_${name}\n")
 endfunction()
