@@ -22,9 +22,18 @@ struct SplitCounts {
   int64_t skipped_records = 0;  // Bad ones, under skip_bad_records.
 };
 
+// What one list of sources turned out to be.
+struct SourceReport {
+  std::vector<std::string> files;
+  std::vector<std::string> left_out;
+  std::vector<std::string> readings;  // "pairs from `question`, `answer`"
+};
+
 struct PreparedData {
   SplitCounts train;
   std::optional<SplitCounts> validation;
+  SourceReport train_sources;
+  SourceReport validation_sources;  // Empty if validation is a held-out share.
   bool from_cache = false;
   std::vector<std::string> warnings;
 };

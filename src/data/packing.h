@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <set>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "formats/token_shards.h"
+#include "job/job.h"
+
+namespace braise {
+
+// Lays documents into rows. `labels` are aligned with the ids; the rows' targets are shifted. The rows are a
+// function of the calls alone.
+class Packer {
+ public:
+  // Uses row_length, packing and shuffle.
+  Packer(const DataSpec& spec, std::function<void(const Row&)> emit);
+
+  // Cut across rows. With `continues`, these ids extend the document of the call just before.
+  void add_text(std::span<const int32_t> ids, bool continues);
+  // Never split; it must fit a row.
+  void add_example(std::vector<int32_t> ids, std::vector<int32_t> labels);
+  // A row of its own, of any length.
+  void add_row(std::vector<int32_t> ids, std::vector<int32_t> labels);
+  void finish();
+
+ private:
+  struct Document {
+    std::vector<int32_t> ids;
+    std::vector<int32_t> labels;
+  };
+
+  static void append(const Document& document, Row& row);
+  void flush(Row& row);
+  void pack_waiting_row();
+  Document take_waiting(size_t index);
+
+  size_t row_length_;
+  bool packing_;
+  bool shuffle_;
+  std::function<void(const Row&)> emit_;
+
+  Row open_;  // Filled in arrival order. It stays open when full, until the next token is known.
+
+  // The window of examples from which shuffled rows are packed.
+  std::vector<Document> waiting_;
+  std::set<std::pair<size_t, size_t>> by_length_;  // (length, index in waiting_)
+  size_t waiting_cost_ = 0;
+  uint64_t draws_ = 0;
+};
+
+}  // namespace braise

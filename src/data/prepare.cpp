@@ -1,0 +1,330 @@
+#include "data/prepare.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <set>
+
+#include "base/hash.h"
+#include "base/strings.h"
+#include "base/terminal.h"
+#include "data/shard_builder.h"
+#include "data/text_stream.h"
+#include "formats/token_shards.h"
+
+namespace braise {
+namespace {
+
+using Progress = std::function<void(const std::string&)>;
+
+// Raise it when the same files and settings would give other rows, or the report changes its form.
+constexpr int kCacheVersion = 1;
+
+constexpr auto kCountFields = std::to_array<std::pair<const char*, int64_t SplitCounts::*>>({
+    {"records", &SplitCounts::records},
+    {"rows", &SplitCounts::rows},
+    {"tokens", &SplitCounts::tokens},
+    {"labelled_tokens", &SplitCounts::labelled_tokens},
+    {"truncated_records", &SplitCounts::truncated_records},
+    {"dropped_records", &SplitCounts::dropped_records},
+    {"skipped_records", &SplitCounts::skipped_records},
+});
+
+Json counts_json(const std::optional<SplitCounts>& counts) {
+  Json json;
+  if (!counts) return json;
+  for (const auto& [name, field] : kCountFields) json[name] = *counts.*field;
+  return json;
+}
+
+SplitCounts counts_from_json(const Json& json) {
+  SplitCounts counts;
+  for (const auto& [name, field] : kCountFields) counts.*field = json.at(name);
+  return counts;
+}
+
+// Publishes nothing until commit(), and without it removes the folders that it had to create.
+class CacheUpdate {
+ public:
+  explicit CacheUpdate(fs::path cache_dir) : cache_dir_(std::move(cache_dir)) {
+    std::error_code ignored;
+    for (fs::path folder = cache_dir_; !fs::exists(folder, ignored) && folder.has_relative_path();) {
+      missing_.push_back(std::exchange(folder, folder.parent_path()));
+    }
+  }
+  ~CacheUpdate() {
+    staged_.clear();
+    std::error_code not_empty;
+    for (const fs::path& folder : missing_) fs::remove(folder, not_empty);
+  }
+  CacheUpdate(const CacheUpdate&) = delete;
+  CacheUpdate& operator=(const CacheUpdate&) = delete;
+
+  const fs::path& cache_dir() const { return cache_dir_; }
+
+  // Where to write the entry. `is_there` says whether another run has published it in the meantime.
+  const fs::path& stage(const fs::path& entry, std::function<bool()> is_there) {
+    if (staged_.empty()) remove_abandoned();
+    return staged_.emplace_back(std::make_unique<AtomicDirectory>(entry), std::move(is_there))
+        .first->staging();
+  }
+
+  // Two runs may still both publish. That is harmless, since they write the same bytes.
+  void commit() {
+    for (const auto& [folder, is_there] : staged_) {
+      if (!is_there()) folder->commit();
+    }
+  }
+
+ private:
+  // What killed runs left. A live run, perhaps on another host, writes far more often than once a day.
+  void remove_abandoned() const {
+    const auto long_ago = fs::file_time_type::clock::now() - std::chrono::hours(24);
+    std::error_code ignored;
+    for (const auto& entry : fs::directory_iterator(cache_dir_, ignored)) {
+      if (!entry.path().filename().string().starts_with(".shards-")) continue;
+      fs::file_time_type newest = entry.last_write_time(ignored);
+      if (newest > long_ago) continue;
+      for (const auto& file : fs::recursive_directory_iterator(entry, ignored)) {
+        newest = std::max(newest, file.last_write_time(ignored));
+      }
+      if (newest <= long_ago) fs::remove_all(entry, ignored);
+    }
+  }
+
+  fs::path cache_dir_;
+  std::vector<fs::path> missing_;
+  std::vector<std::pair<std::unique_ptr<AtomicDirectory>, std::function<bool()>>> staged_;
+};
+
+std::string cache_key(const std::vector<SourceFile>& files, const Job& job, const TextModel* tokenizer,
+                      const Progress& show_progress) {
+  const DataSpec& data = job.data;
+  Hasher key;
+  key.update_field(json_text(
+      Json::array({kCacheVersion, tokenizer != nullptr ? tokenizer->fingerprint() : "",
+                   job.model.architecture.vocab, data.columns, data.row_length, data.packing, data.shuffle,
+                   data.skip_bad_records, data.held_out_share, data.held_out_share > 0 ? job.seed : 0})));
+  int64_t bytes = 0;
+  for (const SourceFile& file : files) {
+    Hasher content;
+    ByteStream stream(file.path);
+    for (std::string_view piece = stream.next(); !piece.empty(); piece = stream.next()) {
+      content.update(piece);
+      bytes += std::ssize(piece);
+      show_progress("Reading the data: " + format_bytes(bytes));
+    }
+    key.update_field(fmt::format("{} {}", static_cast<int>(file.format), content.hex()));
+  }
+  return key.hex();
+}
+
+// Nothing if the entry is missing or damaged, so that it is built again.
+std::optional<BuiltShards> read_entry(const fs::path& entry) {
+  try {
+    const Json report = read_json(entry / "report.json");
+    BuiltShards built{.counts = counts_from_json(report.at("counts")),
+                      .readings = report.at("readings"),
+                      .warnings = report.at("warnings")};
+    if (!report.at("held_out").is_null()) built.held_out = counts_from_json(report.at("held_out"));
+    const bool whole =
+        TokenShards(entry / kRowsFolder).rows() == built.counts.rows &&
+        (!built.held_out || TokenShards(entry / kHeldOutFolder).rows() == built.held_out->rows);
+    return whole ? std::optional(built) : std::nullopt;
+  } catch (const std::exception&) {
+    return std::nullopt;
+  }
+}
+
+std::vector<std::pair<uintmax_t, fs::file_time_type>> stamps(const std::vector<SourceFile>& files) {
+  std::vector<std::pair<uintmax_t, fs::file_time_type>> all;
+  all.reserve(files.size());
+  for (const SourceFile& file : files)
+    all.emplace_back(fs::file_size(file.path), fs::last_write_time(file.path));
+  return all;
+}
+
+struct Entry {
+  fs::path folder;
+  BuiltShards built;
+  bool from_cache = false;
+};
+
+Entry find_or_build(const std::vector<SourceFile>& files, Split split, const Job& job,
+                    const TextModel* tokenizer, CacheUpdate& cache, const Progress& show_progress) {
+  const auto stamps_before = stamps(files);
+  const fs::path folder = cache.cache_dir() / ("shards-" + cache_key(files, job, tokenizer, show_progress));
+  if (std::optional<BuiltShards> built = read_entry(folder)) return {folder, *built, true};
+
+  const fs::path staging = cache.stage(folder, [folder] { return read_entry(folder).has_value(); });
+  const BuiltShards built = build_shards(files, split, job, tokenizer, staging, show_progress);
+  // Otherwise these rows would be stored under the key of other content.
+  if (stamps(files) != stamps_before) {
+    refuse("{}: a file changed while it was being read; run again once it is complete", recipe_key(split));
+  }
+  write_json(staging / "report.json", {{"counts", counts_json(built.counts)},
+                                       {"held_out", counts_json(built.held_out)},
+                                       {"readings", built.readings},
+                                       {"warnings", built.warnings}});
+  return {folder, built};
+}
+
+// Empty if there are none.
+fs::path stage_assets(const Job& job, const TextModel* tokenizer, CacheUpdate& cache) {
+  std::map<std::string, std::string> files;
+  const fs::path generation_config = fs::path(job.model.weights_dir) / "generation_config.json";
+  if (tokenizer != nullptr) {
+    files = tokenizer->export_files();
+  } else if (!job.model.weights_dir.empty() && fs::exists(generation_config)) {
+    files[generation_config.filename()] = json_text(read_json(generation_config), 2) + "\n";
+  }
+  if (files.empty()) return {};
+
+  Hasher key;
+  for (const auto& [name, content] : files) {
+    key.update_field(name);
+    key.update_field(content);
+  }
+  fs::path folder = cache.cache_dir() / ("assets-" + key.hex());
+  const auto is_there = [folder, files] {
+    return std::ranges::all_of(files, [&](const auto& file) {
+      return fs::exists(folder / file.first) && MappedFile(folder / file.first).bytes() == file.second;
+    });
+  };
+  if (!is_there()) {
+    const fs::path staging = cache.stage(folder, is_there);
+    for (const auto& [name, content] : files) write_file(staging / name, content);
+  }
+  return folder;
+}
+
+void set_token_ids(ModelSpec& model, const std::string& tokenizer_folder, const TextModel& tokenizer) {
+  std::error_code no_such_folder;
+  if (fs::equivalent(tokenizer_folder, model.weights_dir, no_such_folder)) return;
+  const auto id_or_null = [](std::optional<int32_t> id) { return id ? Json(*id) : Json(); };
+  model.config["bos_token_id"] = id_or_null(tokenizer.start_id());
+  model.config["eos_token_id"] = id_or_null(tokenizer.end_id());
+  model.config["pad_token_id"] = id_or_null(tokenizer.pad_id());
+}
+
+SourceReport report_sources(const Sources& sources, const Entry& entry, PreparedData& prepared) {
+  SourceReport report{.left_out = {sources.left_out.begin(), sources.left_out.end()},
+                      .readings = entry.built.readings};
+  for (const SourceFile& file : sources.files) report.files.push_back(file.path);
+  for (const auto* warnings : {&sources.warnings, &entry.built.warnings}) {
+    prepared.warnings.insert(prepared.warnings.end(), warnings->begin(), warnings->end());
+  }
+  prepared.from_cache = prepared.from_cache && entry.from_cache;
+  return report;
+}
+
+void warn_of_overlap(PreparedData& prepared) {
+  const std::set<std::string> trained(prepared.train_sources.files.begin(),
+                                      prepared.train_sources.files.end());
+  std::vector<std::string> both = prepared.validation_sources.files;
+  std::erase_if(both, [&](const std::string& file) { return !trained.contains(file); });
+  if (both.empty()) return;
+  prepared.warnings.push_back(
+      fmt::format("validation data is also trained on, so its loss will look too good: {}", list_some(both)));
+}
+
+std::string count_of(int64_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", format_count(count), noun, count == 1 ? "" : "s");
+}
+
+std::string list_file_names(std::vector<std::string> paths) {
+  for (std::string& path : paths) path = fs::path(path).filename();
+  return list_some(paths);
+}
+
+void describe_split(std::string_view title, const SplitCounts& counts, const SourceReport& sources,
+                    std::vector<std::string>& lines) {
+  std::string line = fmt::format("{}: {} in {}, {} ({} learned)", title, count_of(counts.records, "record"),
+                                 count_of(counts.rows, "row"), count_of(counts.tokens, "token"),
+                                 format_count(counts.labelled_tokens));
+  if (counts.truncated_records + counts.dropped_records + counts.skipped_records > 0) {
+    line += fmt::format("; {} truncated, {} dropped, {} skipped", format_count(counts.truncated_records),
+                        format_count(counts.dropped_records), format_count(counts.skipped_records));
+  }
+  lines.push_back(line);
+  if (sources.files.empty()) return;
+  lines.push_back(
+      fmt::format("  read {} as {}", list_file_names(sources.files), fmt::join(sources.readings, "; ")));
+  if (!sources.left_out.empty()) lines.push_back("  left out " + list_file_names(sources.left_out));
+}
+
+Json split_json(const SplitCounts& counts, const SourceReport& sources) {
+  Json json = counts_json(counts);
+  json["files"] = sources.files;
+  json["left_out_files"] = sources.left_out;
+  json["read_as"] = sources.readings;
+  return json;
+}
+
+}  // namespace
+
+PreparedData prepare_data(Job& job, const fs::path& cache_dir, const Progress& show_progress) {
+  const std::unique_ptr<TextModel> tokenizer = load_tokenizer(job);
+  DataSpec& data = job.data;
+  const bool has_train = !data.synthetic && !data.train.empty();
+  const bool has_validation = !data.synthetic && !data.validation.empty();
+  // Both lists are checked first: a mistyped val_dir must not surface after an hour of tokenizing.
+  const Sources train = has_train ? find_sources(data.train, Split::kTrain) : Sources{};
+  const Sources validation = has_validation ? find_sources(data.validation, Split::kValidation) : Sources{};
+
+  CacheUpdate cache(fs::absolute(cache_dir));
+  PreparedData prepared{.from_cache = has_train || has_validation};
+  fs::path train_shards;
+  fs::path validation_shards;
+  Job settings = job;
+  if (has_validation) {
+    settings.data.held_out_share = 0;
+    const Entry entry =
+        find_or_build(validation.files, Split::kValidation, settings, tokenizer.get(), cache, show_progress);
+    prepared.validation = entry.built.counts;
+    prepared.validation_sources = report_sources(validation, entry, prepared);
+    validation_shards = entry.folder / kRowsFolder;
+  }
+  if (has_train) {
+    const Entry entry =
+        find_or_build(train.files, Split::kTrain, settings, tokenizer.get(), cache, show_progress);
+    prepared.train = entry.built.counts;
+    prepared.train_sources = report_sources(train, entry, prepared);
+    train_shards = entry.folder / kRowsFolder;
+    if (entry.built.held_out) {
+      prepared.validation = entry.built.held_out;
+      validation_shards = entry.folder / kHeldOutFolder;
+    }
+  }
+  warn_of_overlap(prepared);
+  job.model.assets_dir = stage_assets(job, tokenizer.get(), cache);
+  cache.commit();
+
+  data.train_shards = train_shards;
+  data.validation_shards = validation_shards;
+  data.fingerprint = has_train ? TokenShards(train_shards).fingerprint() : "";
+  if (tokenizer) set_token_ids(job.model, data.tokenizer, *tokenizer);
+  return prepared;
+}
+
+std::vector<std::string> describe(const PreparedData& prepared) {
+  std::vector<std::string> lines;
+  if (prepared.train.rows > 0) describe_split("Training data", prepared.train, prepared.train_sources, lines);
+  if (prepared.validation) {
+    describe_split(prepared.validation_sources.files.empty() ? "Held out for validation" : "Validation data",
+                   *prepared.validation, prepared.validation_sources, lines);
+  }
+  return lines;
+}
+
+Json prepared_data_json(const PreparedData& prepared) {
+  return {{"train", split_json(prepared.train, prepared.train_sources)},
+          {"validation",
+           prepared.validation ? split_json(*prepared.validation, prepared.validation_sources) : Json()},
+          {"from_cache", prepared.from_cache},
+          {"warnings", prepared.warnings}};
+}
+
+}  // namespace braise

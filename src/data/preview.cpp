@@ -1,0 +1,147 @@
+#include "data/preview.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "base/terminal.h"
+#include "data/tally.h"
+#include "formats/token_shards.h"
+
+namespace braise {
+namespace {
+
+// A text file is one record and may be of any size.
+constexpr size_t kMostTokensInJson = size_t{4} << 20;
+constexpr size_t kMostTokensInText = 2048;
+constexpr int64_t kTokensToCount = int64_t{4} << 20;
+
+struct Shown {
+  Sample sample;  // With labels, and the passages of a text file joined.
+  bool shortened = false;
+};
+
+struct Preview {
+  Sources sources;
+  std::unique_ptr<TextModel> tokenizer;
+  std::vector<Shown> records;
+  Tally tally;
+  int64_t counted_records = 0;
+  int64_t counted_tokens = 0;
+  bool counted_all = true;
+};
+
+void show(Sample& sample, size_t most_tokens, Shown& shown) {
+  if (sample.first) {
+    shown.sample = std::move(sample);
+  } else {
+    shown.sample.ids.insert(shown.sample.ids.end(), sample.ids.begin(), sample.ids.end());
+  }
+  if (shown.sample.kind != Sample::Kind::kText || shown.sample.ids.size() <= most_tokens) return;
+  shown.sample.ids.resize(most_tokens);
+  shown.shortened = true;
+}
+
+// Reads on past the records to show, until it has seen `tokens_to_count` tokens.
+Preview read_preview(const Job& job, int64_t limit, size_t most_tokens, int64_t tokens_to_count) {
+  if (job.data.synthetic) {
+    refuse("model.data.use_synthetic_data is on, so the rows are random ids and there is nothing to preview");
+  }
+  Preview preview{.sources = find_sources(job.data.train, Split::kTrain), .tokenizer = load_tokenizer(job)};
+  bool showing = false;
+  const auto wants_more = [&] {
+    return std::ssize(preview.records) < limit || preview.counted_tokens < tokens_to_count;
+  };
+  const auto consume = [&](Sample& sample) {
+    preview.tally.add(sample);
+    preview.counted_records += sample.first ? 1 : 0;
+    preview.counted_tokens += std::ssize(sample.ids);
+    const bool last = sample.last;
+    if (sample.first) {
+      showing = sample.problem.empty() && std::ssize(preview.records) < limit;
+      if (showing) preview.records.emplace_back();
+    }
+    if (showing) show(sample, most_tokens, preview.records.back());
+    showing = showing && !last && !preview.records.back().shortened;
+    // The rest of a text file cannot hold another record.
+    const bool go_on = showing || (last ? wants_more() : preview.counted_tokens < tokens_to_count);
+    preview.counted_all = preview.counted_all && go_on;
+    return go_on;
+  };
+  for (const SourceFile& file : preview.sources.files) {
+    if (wants_more()) for_each_sample({&file, 1}, job, preview.tokenizer.get(), consume);
+  }
+  if (preview.records.empty()) {
+    refuse("{} ({}): {}", recipe_key(Split::kTrain), list_some(job.data.train),
+           preview.tally.explain_emptiness(job.data.row_length));
+  }
+  for (Shown& shown : preview.records) {
+    if (shown.sample.kind != Sample::Kind::kText || shown.sample.ids.empty()) continue;
+    shown.sample.labels = shown.sample.ids;
+    shown.sample.labels[0] = kNoTarget;
+  }
+  return preview;
+}
+
+std::string spell(std::span<const int32_t> ids, const TextModel* tokenizer) {
+  if (tokenizer != nullptr && std::ranges::max(ids) < tokenizer->vocabulary_size())
+    return tokenizer->decode(ids, false);
+  return fmt::format(" {} ", fmt::join(ids, " "));
+}
+
+std::string marked_text(const Sample& sample, const TextModel* tokenizer) {
+  const std::span<const int32_t> ids = sample.ids;
+  std::string text;
+  for (size_t from = 0, to = 0; from < ids.size(); from = to) {
+    const bool learned = sample.labels[from] != kNoTarget;
+    while (to < ids.size() && (sample.labels[to] != kNoTarget) == learned) ++to;
+    // A decoder may strip the space that starts its input, so a run is spelled after the token before it.
+    const size_t lead = tokenizer != nullptr ? std::min<size_t>(from, 1) : 0;
+    std::string run = spell(ids.subspan(from - lead, to - from + lead), tokenizer);
+    const std::string before = lead > 0 ? spell(ids.subspan(from - 1, 1), tokenizer) : "";
+    run =
+        run.starts_with(before) ? run.substr(before.size()) : spell(ids.subspan(from, to - from), tokenizer);
+    text += learned ? "⟦" + run + "⟧" : run;
+  }
+  return printable(text);
+}
+
+}  // namespace
+
+Json preview_json(const Job& job, int64_t limit) {
+  const Preview preview = read_preview(job, limit, kMostTokensInJson, 0);
+  Json records = Json::array();
+  for (const auto& [sample, shortened] : preview.records) {
+    records.push_back({{"input_ids", sample.ids},
+                       {"labels", sample.labels},
+                       {"source", sample.place.text()},
+                       {"truncated", sample.truncated},
+                       {"dropped", sample.dropped},
+                       {"shown_in_part", shortened}});
+  }
+  return records;
+}
+
+PreviewText preview_text(const Job& job, int64_t limit) {
+  const Preview preview = read_preview(job, limit, kMostTokensInText, kTokensToCount);
+  std::string text = "The model learns to predict what is ⟦in brackets⟧.\n\n";
+  for (const auto& [sample, shortened] : preview.records) {
+    const int64_t learned = std::ssize(sample.labels) - std::ranges::count(sample.labels, kNoTarget);
+    text += fmt::format("--- {}: {}{} tokens, {} learned{}{}\n{}\n\n", sample.place.text(),
+                        shortened ? "the first " : "", format_count(std::ssize(sample.ids)),
+                        format_count(learned), sample.truncated ? ", truncated" : "",
+                        sample.dropped ? ", dropped" : "", marked_text(sample, preview.tokenizer.get()));
+  }
+  const Tally& tally = preview.tally;
+  text += fmt::format(
+      "Read as {}.\n{}: {} records, {} tokens; {} truncated, {} dropped, {} skipped.\n",
+      fmt::join(tally.readings(), "; "),
+      preview.counted_all ? "In all" : "In the start of the data (`data prepare` counts all of it)",
+      format_count(preview.counted_records), format_count(preview.counted_tokens),
+      format_count(tally.truncated()), format_count(tally.dropped()), format_count(tally.skipped()));
+  std::vector<std::string> warnings = tally.warnings(job.data.row_length);
+  warnings.insert(warnings.begin(), preview.sources.warnings.begin(), preview.sources.warnings.end());
+  return {text, warnings};
+}
+
+}  // namespace braise

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "base/json.h"
+#include "job/job.h"
+
+namespace braise {
+
+// The first `limit` training records in file order, before the held-out share and packing.
+Json preview_json(const Job& job, int64_t limit);
+
+struct PreviewText {
+  std::string text;
+  std::vector<std::string> warnings;
+};
+
+// The same for a person, with what is learned marked, and counts over the start of the data.
+PreviewText preview_text(const Job& job, int64_t limit);
+
+}  // namespace braise

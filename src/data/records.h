@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "data/sources.h"
+
+namespace braise {
+
+class TextModel;
+
+inline constexpr size_t kMaxRecordBytes = size_t{64} << 20;
+
+// model.data.columns: "text", "prompt", "completion" or "messages" -> the user's name.
+using ColumnNames = std::map<std::string, std::string>;
+
+// One record is wrong and the next may be fine, so skip_bad_records applies. The message leaves out the
+// place.
+class BadRecord : public InputError {
+ public:
+  using InputError::InputError;
+};
+
+template <typename... Args>
+[[noreturn]] void reject(fmt::format_string<Args...> format, Args&&... args) {
+  throw BadRecord(fmt::format(format, std::forward<Args>(args)...));
+}
+
+struct Place {
+  const SourceFile* file = nullptr;
+  int64_t line = 0;    // From 1. 0: the file has no lines.
+  int64_t record = 0;  // From 1. 0: the line says enough.
+
+  std::string text() const;  // "my.jsonl, line 7001"
+};
+
+// What a reader cuts from a file. Parsing and checking it are left to the threads that tokenize.
+struct Record {
+  enum class Form { kJsonText, kFields, kPassage };
+
+  Form form = Form::kFields;
+  Place place;
+  std::string text;     // kJsonText and kPassage
+  Json fields;          // kFields: column -> value
+  size_t bytes = 0;     // About how large it is.
+  std::string problem;  // If set, it is a bad record.
+
+  // A text file is one record, but comes in passages of a few kilobytes.
+  std::string context;  // The text just before this passage.
+  bool first = true;
+  bool last = true;
+};
+
+class RecordReader {
+ public:
+  virtual ~RecordReader() = default;
+  virtual std::optional<Record> next() = 0;
+};
+
+// All arguments must outlive the reader. Damage that hides where the next record starts is refused.
+std::unique_ptr<RecordReader> read_json_records(const SourceFile& file);
+std::unique_ptr<RecordReader> read_csv_records(const SourceFile& file, const ColumnNames& columns);
+std::unique_ptr<RecordReader> read_table_records(const SourceFile& file, const ColumnNames& columns);
+// Passages end where `tokenizer` ends a token, whatever follows.
+std::unique_ptr<RecordReader> read_passages(const SourceFile& file, const TextModel& tokenizer);
+
+// Rejects broken JSON, naming the field in which it breaks.
+Json parse_record(std::string_view text);
+
+[[noreturn]] void refuse_large_record(const Place& place);
+
+}  // namespace braise

@@ -1,0 +1,358 @@
+#include "data/samples.h"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <atomic>
+#include <charconv>
+#include <condition_variable>
+#include <cstdlib>
+#include <mutex>
+#include <thread>
+
+#include "base/hash.h"
+#include "base/strings.h"
+#include "data/passages.h"
+#include "data/shapes.h"
+#include "data/words.h"
+#include "formats/token_shards.h"
+
+namespace braise {
+namespace {
+
+const TextModel& require_tokenizer(const TextModel* tokenizer, const Place& place) {
+  if (tokenizer != nullptr) return *tokenizer;
+  refuse(
+      "{}: text needs a tokenizer, and the model has none. Set model.data.tokenizer_name to a Hub name, a "
+      "folder or `bytes`",
+      place.text());
+}
+
+void append(std::vector<int32_t>& ids, const std::vector<int32_t>& more) {
+  ids.insert(ids.end(), more.begin(), more.end());
+}
+
+// Record -> Sample. Safe to call from several threads.
+class Encoder {
+ public:
+  Encoder(const Job& job, const TextModel* tokenizer) : job_(job), tokenizer_(tokenizer) {
+    if (tokenizer != nullptr && tokenizer->end_id()) {
+      end_text_ = tokenizer->decode(std::vector{*tokenizer->end_id()}, false);
+    }
+  }
+
+  Sample encode(Record& record) const {
+    Sample sample{.place = record.place, .first = record.first, .last = record.last};
+    try {
+      if (!record.problem.empty()) throw BadRecord(record.problem);
+      if (record.form == Record::Form::kJsonText) record.fields = parse_record(record.text);
+      if (record.form == Record::Form::kPassage) {
+        encode_passage(record, sample);
+      } else {
+        encode_example(read_example(record.fields, job_.data.columns, job_.model.architecture.vocab), sample);
+      }
+    } catch (const BadRecord& error) {
+      sample.problem = fmt::format("{}: {}", sample.place.text(), error.what());
+    }
+    return sample;
+  }
+
+ private:
+  uint64_t draw_lot(std::string_view content) const {
+    Hasher hasher;
+    hasher.update_field(std::to_string(job_.seed));
+    hasher.update(content);
+    return std::stoull(hasher.hex().substr(0, 16), nullptr, 16);
+  }
+
+  int32_t end_id() const {
+    if (tokenizer_->end_id()) return *tokenizer_->end_id();
+    refuse(
+        "the tokenizer in {} has no end token, which every document needs; set `eos_token` in its "
+        "tokenizer_config.json",
+        job_.data.tokenizer);
+  }
+
+  void encode_passage(const Record& record, Sample& sample) const {
+    const std::string_view text = record.text;
+    if (const size_t bad = find_invalid_utf8(text); bad != std::string_view::npos) {
+      sample.place.line += std::ranges::count(text.substr(0, bad), '\n');
+      reject("the text is not UTF-8; save the file again as UTF-8");
+    }
+    sample.reading = "text files";
+    const bool context_is_sound = find_invalid_utf8(record.context) == std::string_view::npos;
+    encode_text(context_is_sound ? record.context : "", text, sample);
+    const std::string_view first_line = text.substr(0, text.find('\n'));
+    if (record.first && first_line.starts_with("{\"") && first_line.ends_with('}')) {
+      sample.caution =
+          "looked like JSON Lines but got read as plain text; to read its fields, name a file *.jsonl";
+    }
+  }
+
+  void encode_text(std::string_view context, std::string_view text, Sample& sample) const {
+    const TextModel& tokenizer = require_tokenizer(tokenizer_, sample.place);
+    sample.dropped = sample.first && sample.last && is_blank(text);
+    if (sample.dropped) return;
+    if (sample.first) sample.ids = tokenizer.prefix_ids();
+    append(sample.ids, encode_after(tokenizer, context, text));
+    if (sample.last) sample.ids.push_back(end_id());
+    if (job_.data.held_out_share > 0) sample.lot = draw_lot(text);
+    // Only the end is searched, so that a mention in source code or a web page raises no alarm.
+    const size_t tail = text.size() - std::min(text.size(), end_text_.size() + 2);
+    if (sample.last && !end_text_.empty() && text.find(end_text_, tail) != std::string_view::npos) {
+      sample.caution =
+          "ended with the end token spelled out, which is learned as ordinary text; remove it, and give "
+          "chats as "
+          "`messages`";
+    }
+  }
+
+  void encode_example(Example example, Sample& sample) const {
+    sample.reading = std::move(example.reading);
+    if (example.shape == Example::Shape::kText) return encode_text("", example.text, sample);
+
+    const auto row_length = static_cast<size_t>(job_.data.row_length);
+    if (example.shape == Example::Shape::kTokenized) {
+      sample.kind = Sample::Kind::kTokenized;
+      sample.ids = std::move(example.ids);
+      sample.labels = std::move(example.labels);
+      if (job_.data.held_out_share > 0) {
+        sample.lot =
+            draw_lot({reinterpret_cast<const char*>(sample.ids.data()), sample.ids.size() * sizeof(int32_t)});
+      }
+      if (sample.ids.size() > row_length) {
+        sample.caution =
+            "came tokenized and longer than model.max_context_width; such a row is used whole, and needs "
+            "more memory";
+      }
+    } else {
+      sample.kind = Sample::Kind::kExample;
+      encode_turns(example, sample);
+      if (job_.data.held_out_share > 0) sample.lot = draw_lot(json_text(example.messages));
+      sample.truncated = sample.ids.size() > row_length;
+      if (sample.truncated) {
+        sample.ids.resize(row_length);
+        sample.labels.resize(row_length);
+      }
+    }
+    if (!sample.labels.empty()) sample.labels[0] = kNoTarget;  // Nothing comes before it to predict it.
+    sample.dropped = std::ranges::all_of(sample.labels, [](int32_t label) { return label == kNoTarget; });
+  }
+
+  void encode_turns(const Example& example, Sample& sample) const {
+    const TextModel& tokenizer = require_tokenizer(tokenizer_, sample.place);
+    const bool is_pair = example.shape == Example::Shape::kPair;
+    if (!is_pair && !tokenizer.has_chat_template()) {
+      refuse(
+          "{}: this is a chat, but the tokenizer ({}) has no chat template. Use an instruction-tuned model, "
+          "or "
+          "set model.data.tokenizer_name to a tokenizer that has one",
+          sample.place.text(), job_.data.tokenizer);
+    }
+    if (example.messages.empty()) return;
+    const Json& last = example.messages.back();
+    if (last["role"] == "assistant" && !last.contains("tool_calls") &&
+        is_blank(last["content"].get_ref<const std::string&>())) {
+      sample.caution = "had an empty answer, which teaches the model to say nothing";
+    }
+    const LabelledTokens tokens =
+        tokenizer.has_chat_template() ? encode_chat(example) : encode_bare_pair(example);
+    sample.ids = tokens.ids;
+    sample.labels = tokens.ids;
+    for (size_t at = 0; at < tokens.ids.size(); ++at) {
+      if (!tokens.learned[at]) sample.labels[at] = kNoTarget;
+    }
+  }
+
+  LabelledTokens encode_bare_pair(const Example& example) const {
+    const Json& turns = example.messages;
+    std::string prompt = turns[0]["content"];
+    if (turns.size() == 3) prompt += "\n\n" + turns[1]["content"].get<std::string>();
+    LabelledTokens tokens{.ids = tokenizer_->prefix_ids()};
+    append(tokens.ids, tokenizer_->encode(prompt));
+    tokens.learned.resize(tokens.ids.size(), false);
+    append(tokens.ids,
+           encode_after(*tokenizer_, prompt, turns.back()["content"].get_ref<const std::string&>()));
+    tokens.ids.push_back(end_id());
+    tokens.learned.resize(tokens.ids.size(), true);
+    return tokens;
+  }
+
+  LabelledTokens encode_chat(const Example& example) const {
+    LabelledTokens tokens;
+    try {
+      tokens = tokenizer_->encode_chat(example.messages, example.tools, false);
+    } catch (const InputError& error) {
+      throw BadRecord(error.what());
+    }
+    const std::vector<bool>& wanted = example.learned_replies;
+    if (std::ranges::find(wanted, false) == wanted.end()) return tokens;
+    // Each run of learned tokens is one reply.
+    size_t replies = 0;
+    bool in_reply = false;
+    for (auto&& learned : tokens.learned) {
+      replies += learned && !in_reply ? 1 : 0;
+      in_reply = learned;
+      if (in_reply && replies <= wanted.size()) learned = wanted[replies - 1];
+    }
+    if (replies != wanted.size()) {
+      reject(
+          "some assistant turns are not to be learned, but the chat template does not keep the turns apart");
+    }
+    return tokens;
+  }
+
+  const Job& job_;
+  const TextModel* tokenizer_;
+  std::string end_text_;
+};
+
+int thread_count() {
+  constexpr int kMostThreads = 32;  // One reader cannot feed more.
+  if (const char* setting = std::getenv("BRAISE_DATA_THREADS")) {
+    const std::string_view text = setting;
+    int count = 0;
+    if (std::from_chars(text.begin(), text.end(), count).ptr != text.end() || count < 1 || count > 1024) {
+      refuse("BRAISE_DATA_THREADS must be a number from 1 to 1024, but is {:?}", text);
+    }
+    return count;
+  }
+  cpu_set_t allowed;
+  if (::sched_getaffinity(0, sizeof allowed, &allowed) != 0) return kMostThreads;
+  return std::min(CPU_COUNT(&allowed), kMostThreads);
+}
+
+// Each thread takes a batch of records with a ticket, encodes it, and hands it over when its ticket comes up.
+// So there is one batch a thread in memory, and samples and errors come in file order at any thread count.
+class Pipeline {
+ public:
+  Pipeline(std::span<const SourceFile> files, const Job& job, const TextModel* tokenizer,
+           const std::function<bool(Sample&)>& consume)
+      : files_(files), job_(job), tokenizer_(tokenizer), encoder_(job, tokenizer), consume_(consume) {}
+
+  void run() {
+    {
+      std::vector<std::jthread> threads;
+      for (int more = thread_count() - 1; more > 0; --more) threads.emplace_back([this] { work(); });
+      work();
+    }
+    if (error_) std::rethrow_exception(error_);
+  }
+
+ private:
+  struct Batch {
+    int64_t ticket = 0;
+    std::vector<Record> records;
+    std::vector<Sample> samples;
+    std::exception_ptr error;  // It comes after the samples.
+  };
+
+  void work() {
+    while (std::optional<Batch> batch = read_batch()) {
+      try {
+        for (Record& record : batch->records) batch->samples.push_back(encoder_.encode(record));
+      } catch (...) {
+        batch->error = std::current_exception();
+      }
+      hand_over(*batch);
+    }
+  }
+
+  std::unique_ptr<RecordReader> open(const SourceFile& file) const {
+    switch (file.format) {
+      case FileFormat::kText:
+        return read_passages(file, require_tokenizer(tokenizer_, Place{&file}));
+      case FileFormat::kJson:
+        return read_json_records(file);
+      case FileFormat::kCsv:
+      case FileFormat::kTsv:
+        return read_csv_records(file, job_.data.columns);
+      default:
+        return read_table_records(file, job_.data.columns);
+    }
+  }
+
+  std::optional<Batch> read_batch() {
+    constexpr size_t kBatchBytes = size_t{1} << 17;
+    const std::lock_guard lock(reading_);
+    if (stopped_ || next_file_ == files_.size()) return std::nullopt;
+    Batch batch{.ticket = tickets_++};
+    try {
+      for (size_t bytes = 0; bytes < kBatchBytes && next_file_ < files_.size();) {
+        if (!reader_) reader_ = open(files_[next_file_]);
+        if (std::optional<Record> record = reader_->next()) {
+          bytes += record->bytes + sizeof(Record);
+          batch.records.push_back(std::move(*record));
+        } else {
+          reader_.reset();
+          ++next_file_;
+        }
+      }
+    } catch (...) {
+      batch.error = std::current_exception();
+      next_file_ = files_.size();
+    }
+    return batch;
+  }
+
+  void hand_over(Batch& batch) {
+    std::unique_lock lock(handing_);
+    turn_changed_.wait(lock, [&] { return turn_ == batch.ticket; });
+    try {
+      for (Sample& sample : batch.samples) {
+        if (stopped_) break;
+        if (!sample.problem.empty() && !job_.data.skip_bad_records) {
+          refuse("{}\nTo leave out bad records and count them, set model.data.skip_bad_records=true.",
+                 sample.problem);
+        }
+        stopped_ = !consume_(sample);
+      }
+      if (!stopped_ && batch.error) std::rethrow_exception(batch.error);
+    } catch (...) {
+      error_ = std::current_exception();
+      stopped_ = true;
+    }
+    ++turn_;
+    turn_changed_.notify_all();
+  }
+
+  std::span<const SourceFile> files_;
+  const Job& job_;
+  const TextModel* tokenizer_;
+  const Encoder encoder_;
+  const std::function<bool(Sample&)>& consume_;
+  std::atomic<bool> stopped_ = false;
+
+  std::mutex reading_;
+  size_t next_file_ = 0;
+  std::unique_ptr<RecordReader> reader_;
+  int64_t tickets_ = 0;
+
+  std::mutex handing_;
+  std::condition_variable turn_changed_;
+  int64_t turn_ = 0;
+  std::exception_ptr error_;
+};
+
+}  // namespace
+
+std::unique_ptr<TextModel> load_tokenizer(const Job& job) {
+  if (job.data.tokenizer.empty()) return nullptr;
+  auto tokenizer = std::make_unique<TextModel>(job.data.tokenizer);
+  if (tokenizer->vocabulary_size() > job.model.architecture.vocab) {
+    refuse(
+        "the tokenizer ({}) has {} ids, but the model's vocabulary has only {}. Set "
+        "model.data.tokenizer_name to "
+        "the model's own tokenizer or, for a random start, raise model.vocab_size",
+        job.data.tokenizer, tokenizer->vocabulary_size(), job.model.architecture.vocab);
+  }
+  return tokenizer;
+}
+
+void for_each_sample(std::span<const SourceFile> files, const Job& job, const TextModel* tokenizer,
+                     const std::function<bool(Sample&)>& consume) {
+  check_column_names(job.data.columns);
+  Pipeline(files, job, tokenizer, consume).run();
+}
+
+}  // namespace braise

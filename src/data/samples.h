@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "data/records.h"
+#include "job/job.h"
+#include "text/text_model.h"
+
+namespace braise {
+
+// A record as tokens, before packing.
+struct Sample {
+  enum class Kind {
+    kText,       // All learned; may be cut across rows.
+    kExample,    // A chat or pair, at most a row long.
+    kTokenized,  // A row already.
+  };
+
+  Kind kind = Kind::kText;
+  Place place;
+  std::vector<int32_t> ids;
+  std::vector<int32_t> labels;  // Aligned with the ids, the first kNoTarget. Empty for kText.
+  bool first = true;            // A text file comes in several passages.
+  bool last = true;
+  bool truncated = false;
+  bool dropped = false;  // There is nothing in it to learn.
+  std::string problem;   // With its place. Only under skip_bad_records.
+  std::string reading;
+  const char* caution = nullptr;  // What the user should know about it; completes "N of the records ...".
+  uint64_t lot = 0;               // Uniform; a function of the seed and the record's content alone.
+};
+
+// Null if the job has none. Refuses one whose ids do not fit the model.
+std::unique_ptr<TextModel> load_tokenizer(const Job& job);
+
+// Reads and tokenizes on several threads, in bounded memory. `consume` gets the samples in file order, one at
+// a time, until it returns false. Samples point into `files`.
+void for_each_sample(std::span<const SourceFile> files, const Job& job, const TextModel* tokenizer,
+                     const std::function<bool(Sample&)>& consume);
+
+}  // namespace braise

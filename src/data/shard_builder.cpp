@@ -1,0 +1,149 @@
+#include "data/shard_builder.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "base/terminal.h"
+#include "data/packing.h"
+#include "data/tally.h"
+
+namespace braise {
+namespace {
+
+constexpr uint64_t kLargestLot = std::numeric_limits<uint64_t>::max();
+
+// With this many records or passages, at least one is held out.
+constexpr int64_t kEnoughToHoldOut = 10;
+
+// Samples in, one folder of shards out.
+class Output {
+ public:
+  Output(const fs::path& folder, const Job& job)
+      : writer_(folder, job.model.architecture.vocab),
+        packer_(job.data, [this](const Row& row) { write(row); }) {}
+
+  // `record` and `passage` number the samples of all outputs together.
+  void add(Sample& sample, int64_t record, int64_t passage) {
+    counts.records += record != last_record_ ? 1 : 0;
+    counts.truncated_records += sample.truncated ? 1 : 0;
+    last_record_ = record;
+    if (!sample.problem.empty()) {
+      ++counts.skipped_records;
+    } else if (sample.dropped) {
+      ++counts.dropped_records;
+    } else if (sample.kind == Sample::Kind::kText) {
+      // After a gap, where a passage was held out or skipped, a new document starts.
+      packer_.add_text(sample.ids, !sample.first && passage == last_passage_ + 1);
+      last_passage_ = passage;
+    } else if (sample.kind == Sample::Kind::kExample) {
+      packer_.add_example(std::move(sample.ids), std::move(sample.labels));
+    } else {
+      packer_.add_row(std::move(sample.ids), std::move(sample.labels));
+    }
+  }
+
+  void finish() {
+    packer_.finish();
+    if (counts.rows > 0) writer_.finish();
+  }
+
+  SplitCounts counts;
+
+ private:
+  void write(const Row& row) {
+    writer_.add(row);
+    ++counts.rows;
+    counts.tokens += std::ssize(row.ids);
+    counts.labelled_tokens += std::ssize(row.ids) - std::ranges::count(row.targets, kNoTarget);
+  }
+
+  TokenShardWriter writer_;
+  Packer packer_;
+  int64_t last_record_ = -1;
+  int64_t last_passage_ = -1;
+};
+
+// One reading of the files. A sample whose lot is below `threshold` is held out.
+struct Pass {
+  BuiltShards built;
+  Tally tally;
+  int64_t usable = 0;
+  uint64_t lowest_lot = kLargestLot;
+  uint64_t highest_lot = 0;
+};
+
+Pass run_pass(const std::vector<SourceFile>& files, const Job& job, const TextModel* tokenizer,
+              uint64_t threshold, const fs::path& folder,
+              const std::function<void(const std::string&)>& show_progress) {
+  Pass pass;
+  Output kept(folder / kRowsFolder, job);
+  std::optional<Output> held_out;
+  int64_t records = 0;
+  int64_t passages = 0;
+  for_each_sample(files, job, tokenizer, [&](Sample& sample) {
+    pass.tally.add(sample);
+    records += sample.first ? 1 : 0;
+    const bool usable = sample.problem.empty() && !sample.dropped;
+    if (usable) {
+      ++pass.usable;
+      pass.lowest_lot = std::min(pass.lowest_lot, sample.lot);
+      pass.highest_lot = std::max(pass.highest_lot, sample.lot);
+    }
+    const bool held = usable && sample.lot < threshold;
+    if (held && !held_out) held_out.emplace(folder / kHeldOutFolder, job);
+    (held ? *held_out : kept).add(sample, records, ++passages);
+    if (passages % 256 == 0) {
+      show_progress(
+          fmt::format("Tokenizing {} (file {} of {}): {} tokens", sample.place.file->path.filename().string(),
+                      sample.place.file - files.data() + 1, files.size(), format_count(kept.counts.tokens)));
+    }
+    return true;
+  });
+  kept.finish();
+  pass.built.counts = kept.counts;
+  if (held_out) held_out->finish();
+  if (held_out && held_out->counts.rows > 0) pass.built.held_out = held_out->counts;
+  return pass;
+}
+
+// Another threshold, if this one happened to hold out everything, or nothing from enough records.
+std::optional<uint64_t> better_threshold(const Pass& pass, uint64_t threshold) {
+  if (threshold == 0 || pass.usable == 0) return std::nullopt;
+  if (pass.highest_lot < threshold) return pass.highest_lot;
+  const bool can_spare_one = pass.usable >= kEnoughToHoldOut && pass.lowest_lot < pass.highest_lot;
+  if (pass.lowest_lot >= threshold && can_spare_one) return pass.lowest_lot + 1;
+  return std::nullopt;
+}
+
+}  // namespace
+
+BuiltShards build_shards(const std::vector<SourceFile>& files, Split split, const Job& job,
+                         const TextModel* tokenizer, const fs::path& folder,
+                         const std::function<void(const std::string&)>& show_progress) {
+  const double share = job.data.held_out_share;
+  const uint64_t threshold =
+      share >= 1 ? kLargestLot : static_cast<uint64_t>(std::ceil(std::ldexp(share, 64)));
+  Pass pass = run_pass(files, job, tokenizer, threshold, folder, show_progress);
+  if (const std::optional<uint64_t> better = better_threshold(pass, threshold)) {
+    fs::remove_all(folder / kRowsFolder);
+    fs::remove_all(folder / kHeldOutFolder);
+    pass = run_pass(files, job, tokenizer, *better, folder, show_progress);
+  }
+  if (pass.built.counts.rows == 0) {
+    std::vector<std::string> names;
+    names.reserve(files.size());
+    for (const SourceFile& file : files) names.push_back(file.path);
+    refuse("{} ({}): {}", recipe_key(split), list_some(names),
+           pass.tally.explain_emptiness(job.data.row_length));
+  }
+  pass.built.readings = pass.tally.readings();
+  pass.built.warnings = pass.tally.warnings(job.data.row_length);
+  if (share > 0 && !pass.built.held_out) {
+    pass.built.warnings.emplace_back(
+        "there is too little data to hold any out, so all of it is trained on and there is no validation");
+  }
+  return pass.built;
+}
+
+}  // namespace braise

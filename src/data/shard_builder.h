@@ -1,0 +1,29 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "data/prepare.h"
+#include "data/samples.h"
+
+namespace braise {
+
+inline constexpr std::string_view kRowsFolder = "rows";
+inline constexpr std::string_view kHeldOutFolder = "held-out";
+
+struct BuiltShards {
+  SplitCounts counts;
+  std::optional<SplitCounts> held_out;
+  std::vector<std::string> readings;
+  std::vector<std::string> warnings;
+};
+
+// Tokenizes and packs `files` into kRowsFolder under `folder`, and job.data.held_out_share of them into
+// kHeldOutFolder. Refuses files that give nothing to learn.
+BuiltShards build_shards(const std::vector<SourceFile>& files, Split split, const Job& job,
+                         const TextModel* tokenizer, const fs::path& folder,
+                         const std::function<void(const std::string&)>& show_progress);
+
+}  // namespace braise

@@ -1,0 +1,313 @@
+#include "data/sources.h"
+
+#include <fmt/ranges.h>
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <set>
+#include <span>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "data/text_stream.h"
+#include "data/words.h"
+
+namespace braise {
+namespace {
+
+// "Part.1.JSONL.gz" -> "part.1.jsonl".
+fs::path plain_file_name(const fs::path& path) {
+  const fs::path name = lower_case(path.filename().string());
+  return is_among(name.extension().string(), {".gz", ".gzip", ".zst", ".zstd"}) ? name.stem() : name;
+}
+
+FileFormat format_of(const fs::path& path) {
+  ByteStream file(path);
+  const std::string_view start = file.next();
+  if (start.starts_with("version https://git-lfs")) {
+    refuse("{} is a Git LFS pointer, not the data itself; run `git lfs pull`", path.string());
+  }
+  const std::string extension = plain_file_name(path).extension();
+  const bool binary = start.find('\0') != std::string_view::npos;
+  if (extension == ".parquet" || (binary && start.starts_with("PAR1"))) return FileFormat::kParquet;
+  if (is_among(extension, {".arrow", ".arrows"}) || (binary && start.starts_with("ARROW1"))) {
+    return FileFormat::kArrow;
+  }
+  if (is_among(extension, {".json", ".jsonl", ".ndjson", ".jsonlines"})) return FileFormat::kJson;
+  if (extension == ".csv") return FileFormat::kCsv;
+  return is_among(extension, {".tsv", ".tab"}) ? FileFormat::kTsv : FileFormat::kText;
+}
+
+bool is_binary(const SourceFile& file) {
+  constexpr size_t kSniffedBytes = 8192;
+  if (file.format == FileFormat::kParquet || file.format == FileFormat::kArrow) return false;
+  TextStream text(file.path);
+  const std::string_view start = text.peek(kSniffedBytes).substr(0, kSniffedBytes);
+  return start.find('\0') != std::string_view::npos || start.starts_with("%PDF-") ||
+         (start.starts_with("BZh") && start.find("1AY&SY") == 4);
+}
+
+bool is_metadata(const fs::path& path) {
+  return is_among(plain_file_name(path).string(),
+                  {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json",
+                   "metadata.json", "dataset-metadata.json", "manifest.json", "croissant.json", "_success",
+                   "_metadata", "_common_metadata"});
+}
+
+bool is_about_the_data(const fs::path& path) {
+  const fs::path name = plain_file_name(path);
+  return is_metadata(path) ||
+         (is_among(name.extension().string(), {"", ".md", ".txt", ".rst", ".cff"}) &&
+          is_among(name.stem().string(), {"readme", "license", "licence", "copying", "notice", "citation",
+                                          "authors", "changelog", "checksums", "md5sums", "sha256sums"}));
+}
+
+bool is_plain_data(const SourceFile& file) {
+  return file.format != FileFormat::kText ||
+         is_among(plain_file_name(file.path).extension().string(), {".txt", ".text"});
+}
+
+enum class NamedSplit { kNone, kTrain, kValidation, kTest };
+
+// The last word that names a split decides: "train/part-1.json", "gsm8k_test.csv".
+NamedSplit split_named_by(const fs::path& relative) {
+  NamedSplit named = NamedSplit::kNone;
+  std::string word;
+  for (const char letter : lower_case(relative.string()) + "/") {
+    if (letter >= 'a' && letter <= 'z') {
+      word += letter;
+      continue;
+    }
+    if (is_among(word, {"train", "training"})) named = NamedSplit::kTrain;
+    if (is_among(word, {"val", "valid", "validation", "dev", "eval"})) named = NamedSplit::kValidation;
+    if (word == "test") named = NamedSplit::kTest;
+    word.clear();
+  }
+  return named;
+}
+
+bool exists_here(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(path, ignored);
+}
+
+// Sorted, without hidden entries.
+std::vector<fs::path> children(const fs::path& folder) {
+  std::error_code error;
+  const fs::directory_iterator entries(folder.empty() ? "." : folder, error);
+  if (error) refuse("cannot read the folder {}: {}", folder.string(), error.message());
+  std::vector<fs::path> paths;
+  for (const auto& entry : entries) {
+    const std::string name = entry.path().filename();
+    if (!name.starts_with('.') && !is_among(name, {"__MACOSX", "__pycache__"}))
+      paths.push_back(folder / name);
+  }
+  std::ranges::sort(paths);
+  return paths;
+}
+
+void match_glob(const fs::path& base, std::span<const fs::path> parts, std::set<fs::path>& matches) {
+  if (parts.empty() || (parts.size() == 1 && parts[0] == "**")) {
+    matches.insert(base.empty() ? "." : base);
+  } else if (exists_here(base / parts[0])) {
+    match_glob(base / parts[0], parts.subspan(1), matches);
+  } else if (base.empty() || fs::is_directory(base)) {
+    if (parts[0] == "**") match_glob(base, parts.subspan(1), matches);
+    if (parts[0].string().find_first_of("*?[") == std::string::npos) return;
+    for (const fs::path& child : children(base)) {
+      if (parts[0] == "**") {
+        if (!fs::is_symlink(child)) match_glob(child, parts, matches);
+      } else if (::fnmatch(parts[0].c_str(), child.filename().c_str(), 0) == 0) {
+        match_glob(child, parts.subspan(1), matches);
+      }
+    }
+  }
+}
+
+// Turns one entry of the recipe into files.
+class Finder {
+ public:
+  Finder(std::string entry, Split split, Sources& sources)
+      : entry_(std::move(entry)), split_(split), sources_(sources) {}
+
+  std::vector<SourceFile> find() {
+    if (!exists_here(entry_)) {
+      add_glob();
+    } else if (fs::is_directory(entry_)) {
+      add_found(entry_, false);
+      keep_split(entry_);
+    } else {
+      add_file(entry_, true);
+    }
+    // Beside records, a script or a Markdown file is most likely not data.
+    if (std::ranges::any_of(found_,
+                            [](const Found& each) { return each.file.format != FileFormat::kText; })) {
+      leave_out("are neither records nor .txt files",
+                [](const Found& each) { return !each.named && !is_plain_data(each.file); });
+    }
+    if (found_.empty()) {
+      refuse("{}: {} holds no data files (text, JSON, CSV, TSV, Parquet or Arrow)", recipe_key(split_),
+             entry_);
+    }
+    std::vector<SourceFile> files;
+    files.reserve(found_.size());
+    for (Found& each : found_) files.push_back(std::move(each.file));
+    return files;
+  }
+
+ private:
+  struct Found {
+    SourceFile file;
+    bool named;  // The user chose it, by its name or its extension.
+  };
+
+  void add_glob() {
+    if (entry_.find(":/") != std::string::npos) {
+      refuse("{}: {} is not a local path; download the data and name its files", recipe_key(split_), entry_);
+    }
+    if (entry_.find_first_of("*?[") == std::string::npos) {
+      refuse("{}: {} does not exist", recipe_key(split_), entry_);
+    }
+    const fs::path pattern = entry_;
+    const std::vector<fs::path> parts(pattern.begin(), pattern.end());
+    std::set<fs::path> matches;
+    match_glob({}, parts, matches);
+    if (matches.empty()) refuse("{}: no file matches {}", recipe_key(split_), entry_);
+    const bool named = !is_among(parts.back().string(), {"*", "**", "*.*"});
+    for (const fs::path& match : matches) add_found(match, named);
+  }
+
+  void add_found(const fs::path& path, bool named) {
+    std::error_code error;
+    const fs::path real = fs::canonical(path, error);
+    if (error) refuse("cannot read {}: {}", path.string(), error.message());
+    const bool folder = fs::is_directory(real);
+    // Links may form a loop, and a glob may match both a folder and its files.
+    if (!seen_.insert(folder ? real : path).second) return;
+    if (folder) {
+      add_folder(path);
+    } else if (named ? is_metadata(path) : is_about_the_data(path) || !fs::is_regular_file(real)) {
+      sources_.left_out.push_back(path);
+    } else {
+      add_file(path, named);
+    }
+  }
+
+  void add_file(const fs::path& path, bool named) {
+    if (!fs::is_regular_file(path)) {
+      refuse("{}: {} is missing or is not a regular file; data is read more than once, so a pipe will not do",
+             recipe_key(split_), path.string());
+    }
+    const SourceFile file{path, format_of(path)};
+    if (!is_binary(file)) {
+      found_.push_back({file, named});
+    } else if (named || is_plain_data(file)) {
+      refuse(
+          "{} holds binary data. Braise reads text, JSON, CSV and TSV (also under gzip or zstd), Parquet and "
+          "Arrow; unpack or export it as one of those",
+          path.string());
+    } else {
+      sources_.left_out.push_back(path);
+    }
+  }
+
+  void add_folder(const fs::path& folder) {
+    if (exists_here(folder / "dataset_dict.json")) return add_saved_split(folder);
+    if (exists_here(folder / "state.json")) {
+      const Json state = read_json(folder / "state.json");
+      if (state.contains("_data_files")) return add_saved_dataset(folder, state["_data_files"]);
+    }
+    for (const fs::path& child : children(folder)) add_found(child, false);
+  }
+
+  // From `save_to_disk`. Other Arrow files in such a folder are caches of what `map` made.
+  void add_saved_dataset(const fs::path& folder, const Json& data_files) {
+    for (const Json& each : data_files) {
+      if (!each.contains("filename") || !each["filename"].is_string()) {
+        refuse("{}: an entry of `_data_files` has no `filename`", (folder / "state.json").string());
+      }
+      const fs::path path = folder / each["filename"].get<std::string>();
+      if (!exists_here(path)) refuse("{} is listed in state.json but is missing", path.string());
+      add_file(path, true);
+    }
+    for (const fs::path& child : children(folder)) seen_.insert(child);
+  }
+
+  void add_saved_split(const fs::path& folder) {
+    const std::vector<std::string> wanted =
+        split_ == Split::kTrain
+            ? std::vector<std::string>{"train"}
+            : std::vector<std::string>{"validation", "valid", "val", "dev", "eval", "test"};
+    for (const std::string& name : wanted) {
+      if (exists_here(folder / name)) return add_found(folder / name, false);
+    }
+    std::vector<std::string> splits;
+    for (const fs::path& child : children(folder)) {
+      if (fs::is_directory(child)) splits.push_back(child.filename());
+    }
+    refuse("{}: {} is a DatasetDict without a `{}` split; name the folder of one of its splits: {}",
+           recipe_key(split_), folder.string(), wanted.front(), fmt::join(splits, ", "));
+  }
+
+  // A folder with train.jsonl and test.jsonl must not be trained on whole.
+  void keep_split(const fs::path& folder) {
+    const auto named_split = [&](const Found& each) {
+      return is_plain_data(each.file) ? split_named_by(each.file.path.lexically_relative(folder))
+                                      : NamedSplit::kNone;
+    };
+    std::set<NamedSplit> present;
+    for (const Found& each : found_) present.insert(named_split(each));
+    const NamedSplit held =
+        present.contains(NamedSplit::kValidation) ? NamedSplit::kValidation : NamedSplit::kTest;
+    if (!present.contains(NamedSplit::kTrain) || !present.contains(held)) return;
+    leave_out("are named for another split", [&](const Found& each) {
+      const NamedSplit named = named_split(each);
+      return split_ == Split::kTrain ? named != NamedSplit::kTrain && named != NamedSplit::kNone
+                                     : named != held;
+    });
+  }
+
+  void leave_out(std::string_view reason, const std::function<bool(const Found&)>& unwanted) {
+    std::vector<std::string> names;
+    for (const Found& each : found_) {
+      if (!unwanted(each)) continue;
+      sources_.left_out.push_back(each.file.path);
+      names.push_back(each.file.path.filename());
+    }
+    if (names.empty()) return;
+    std::erase_if(found_, unwanted);
+    sources_.warnings.push_back(
+        fmt::format("{}: files in {} that {} are left out: {}. To read them, name them", recipe_key(split_),
+                    entry_, reason, list_some(names)));
+  }
+
+  std::string entry_;
+  Split split_;
+  Sources& sources_;
+  std::vector<Found> found_;
+  std::set<fs::path> seen_;
+};
+
+}  // namespace
+
+const char* recipe_key(Split split) {
+  return split == Split::kTrain ? "model.data.train_dir" : "model.data.val_dir";
+}
+
+Sources find_sources(const std::vector<std::string>& entries, Split split) {
+  if (entries.empty()) refuse("{} is not set; name a file, a folder or a glob", recipe_key(split));
+  Sources sources;
+  for (const std::string& entry : entries) {
+    for (SourceFile& file : Finder(entry, split, sources).find()) sources.files.push_back(std::move(file));
+  }
+  return sources;
+}
+
+std::string list_some(const std::vector<std::string>& names) {
+  constexpr size_t kShown = 4;
+  if (names.size() <= kShown + 1) return fmt::format("{}", fmt::join(names, ", "));
+  return fmt::format("{} and {} more", fmt::join(std::span(names).first(kShown), ", "),
+                     names.size() - kShown);
+}
+
+}  // namespace braise

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "base/files.h"
+
+namespace braise {
+
+enum class FileFormat { kText, kJson, kCsv, kTsv, kParquet, kArrow };
+
+enum class Split { kTrain, kValidation };
+
+struct SourceFile {
+  fs::path path;
+  FileFormat format;
+};
+
+struct Sources {
+  std::vector<SourceFile> files;   // In reading order; never empty.
+  std::vector<fs::path> left_out;  // Found in a folder, but not data for this split.
+  std::vector<std::string> warnings;
+};
+
+const char* recipe_key(Split split);
+
+// The files that paths, folders and globs stand for. Refuses an entry that yields none.
+Sources find_sources(const std::vector<std::string>& entries, Split split);
+
+// "a.txt, b.txt, c.txt and 4 more".
+std::string list_some(const std::vector<std::string>& names);
+
+}  // namespace braise

@@ -1,0 +1,52 @@
+#include "data/tally.h"
+
+#include <algorithm>
+
+#include "base/terminal.h"
+
+namespace braise {
+
+void Tally::add(const Sample& sample) {
+  const auto note = [&](Cases& cases) {
+    if (cases.count++ == 0) cases.first = sample.problem.empty() ? sample.place.text() : sample.problem;
+  };
+  if (!sample.problem.empty()) return note(skipped_);
+  if (sample.truncated) note(truncated_);
+  if (sample.dropped) note(dropped_);
+  if (sample.caution != nullptr) note(cautions_[sample.caution]);
+  constexpr size_t kMostReadings = 8;
+  if (readings_.size() < kMostReadings && std::ranges::find(readings_, sample.reading) == readings_.end()) {
+    readings_.push_back(sample.reading);
+  }
+}
+
+std::vector<std::string> Tally::warnings(int64_t row_length) const {
+  std::vector<std::string> lines;
+  const auto warn = [&](const Cases& cases, std::string_view what) {
+    if (cases.count == 0) return;
+    lines.push_back(
+        fmt::format("{} of the records {}. The first: {}", format_count(cases.count), what, cases.first));
+  };
+  warn(truncated_,
+       fmt::format("exceeded model.max_context_width and got truncated to {} tokens", row_length));
+  warn(dropped_, "had nothing left to learn and got dropped");
+  warn(skipped_, "had a fault and got skipped");
+  for (const auto& [caution, cases] : cautions_) warn(cases, caution);
+  return lines;
+}
+
+std::string Tally::explain_emptiness(int64_t row_length) const {
+  if (dropped_.count == 0) {
+    return skipped_.count == 0 ? "the data is empty: it holds no records"
+                               : "every record is bad. The first: " + skipped_.first;
+  }
+  const std::string cause =
+      truncated_.count > 0
+          ? fmt::format("truncation to {} tokens leaves nothing labelled; raise model.max_context_width",
+                        row_length)
+          : "each is empty or has nothing labelled";
+  return fmt::format("there is nothing to learn. Every record was dropped ({} in all, the first in {}): {}",
+                     format_count(dropped_.count), dropped_.first, cause);
+}
+
+}  // namespace braise

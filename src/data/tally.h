@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "data/samples.h"
+
+namespace braise {
+
+// Keeps track of what was lost from the samples, and of what is odd about them.
+class Tally {
+ public:
+  void add(const Sample& sample);
+
+  int64_t truncated() const { return truncated_.count; }
+  int64_t dropped() const { return dropped_.count; }
+  int64_t skipped() const { return skipped_.count; }
+  const std::vector<std::string>& readings() const { return readings_; }
+  std::vector<std::string> warnings(int64_t row_length) const;
+
+  // For sources that gave no row: why not.
+  std::string explain_emptiness(int64_t row_length) const;
+
+ private:
+  struct Cases {
+    int64_t count = 0;
+    std::string first;
+  };
+
+  Cases truncated_, dropped_, skipped_;
+  std::map<std::string, Cases> cautions_;
+  std::vector<std::string> readings_;
+};
+
+}  // namespace braise
