@@ -29,8 +29,8 @@ std::vector<Command> all_commands() {
   commands.push_back(config_command());
   commands.push_back(recipes_command());
 
-  // commands.push_back(data_prepare_command());
-  // commands.push_back(data_preview_command());
+  commands.push_back(data_prepare_command());
+  commands.push_back(data_preview_command());
 
   // commands.push_back(eval_command());
   // commands.push_back(generate_command());

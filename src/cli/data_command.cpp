@@ -1,0 +1,63 @@
+#include "base/terminal.h"
+#include "cli/command.h"
+#include "cli/recipe_job.h"
+#include "data/prepare.h"
+#include "data/preview.h"
+
+namespace braise {
+namespace {
+
+Json path_or_null(const std::string& path) {
+  return path.empty() ? Json() : Json(path);
+}
+
+int prepare(const Invocation& invocation) {
+  LoadedJob loaded = load_recipe_job(invocation.words, /*with_weights=*/false);
+  const PreparedData prepared = prepare_data(loaded.job, data_cache_dir(loaded), show_status);
+  const DataSpec& data = loaded.job.data;
+  clear_status();
+  for (const std::string& warning : prepared.warnings) print_warning(warning);
+  if (invocation.has("--json")) {
+    Json document = prepared_data_json(prepared);
+    document["train_shards"] = path_or_null(data.train_shards);
+    document["validation_shards"] = path_or_null(data.validation_shards);
+    document["fingerprint"] = path_or_null(data.fingerprint);
+    print_json(document);
+  } else if (data.synthetic) {
+    print_result("The rows are synthetic, so there is nothing to prepare.\n");
+  } else {
+    for (const std::string& line : describe(prepared)) print_result(line + "\n");
+    print_result(fmt::format("{} {}\n", prepared.from_cache ? "Already prepared in" : "Saved in",
+                             data_cache_dir(loaded).string()));
+  }
+  return 0;
+}
+
+int preview(const Invocation& invocation) {
+  const int64_t limit = invocation.integer("--limit", 3, 1);
+  const Job job = load_recipe_job(invocation.words, /*with_weights=*/false).job;
+  if (invocation.has("--json")) {
+    print_json(preview_json(job, limit));
+    return 0;
+  }
+  const PreviewText shown = preview_text(job, limit);
+  print_result(shown.text);
+  for (const std::string& warning : shown.warnings) print_warning(warning);
+  return 0;
+}
+
+}  // namespace
+
+Command data_prepare_command() {
+  return {"data prepare", "RECIPE [OVERRIDE...]", "Tokenize and pack the data ahead of a run", {}, prepare};
+}
+
+Command data_preview_command() {
+  return {"data preview",
+          "RECIPE [OVERRIDE...]",
+          "Show the first records, and what is learned from them",
+          {{"--limit", "N", "How many records to show (default 3)"}},
+          preview};
+}
+
+}  // namespace braise
