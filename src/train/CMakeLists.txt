@@ -7,3 +7,5 @@ braise_program(braise-engine PCH aten
   SOURCES export.cpp hardware.cpp inference.cpp main.cpp micro_batch.cpp step.cpp stored_weights.cpp trace.cpp
           trainer.cpp training_state.cpp walk.cpp
   USES braise_model braise_train_host)
+
+braise_unit_test(train PCH core SOURCES train_test.cpp USES braise_train_host)

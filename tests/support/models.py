@@ -1,7 +1,7 @@
 """Tiny models, made by transformers."""
 
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 
 def save_tiny_llama(folder, seed=0, max_shard_size="1GB", **changes):
@@ -24,3 +24,12 @@ def save_tiny_llama(folder, seed=0, max_shard_size="1GB", **changes):
                 parameter.uniform_(0.5, 1.5)
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     return folder
+
+
+def load(folder):
+    """Loads in fp32, with no missing, unused or misshapen tensor."""
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True
+    )
+    assert not any(report.values()), report
+    return model

@@ -1,0 +1,84 @@
+"""The judge of training: transformers or peft, with torch's own AdamW, clipping and cosine schedule."""
+
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+
+TOLERANCE = 1e-4
+
+
+@dataclass
+class Trained:
+    losses: list = field(default_factory=list)
+    norms: list = field(default_factory=list)
+    rates: list = field(default_factory=list)
+    first_gradients: dict = field(default_factory=dict)
+
+
+def row_loss(model, row):
+    """The summed loss and the number of labelled tokens of one document, run alone."""
+    ids = torch.tensor([row["input_ids"]])
+    if "labels" in row:
+        count = sum(label != -100 for label in row["labels"][1:])
+        return model(ids, labels=torch.tensor([row["labels"]]), num_items_in_batch=1).loss, count
+    targets = torch.tensor(row["targets"])
+    loss = torch.nn.functional.cross_entropy(model(ids).logits[0], targets, reduction="sum")
+    return loss, int((targets != -100).sum())
+
+
+def mean_loss(model, rows):
+    losses, counts = zip(*(row_loss(model, row) for row in rows), strict=True)
+    return sum(losses) / sum(counts)
+
+
+def train_reference(model, steps):
+    """`steps` holds each step's documents. The settings are those of runs.RECIPE."""
+    trained = {
+        name.replace(".default", ""): weight
+        for name, weight in model.named_parameters()
+        if weight.requires_grad
+    }
+    optimizer = torch.optim.AdamW(trained.values(), lr=1e-3, betas=(0.9, 0.95), weight_decay=0.1)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(steps), eta_min=1e-4)
+    result = Trained()
+    for rows in steps:
+        loss = mean_loss(model, rows)
+        loss.backward()
+        if not result.first_gradients:
+            result.first_gradients = {name: weight.grad.clone() for name, weight in trained.items()}
+        result.losses.append(loss.item())
+        result.norms.append(torch.nn.utils.clip_grad_norm_(trained.values(), 1.0).item())
+        result.rates.append(schedule.get_last_lr()[0])
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+    return result
+
+
+def in_steps(rows, size=3):
+    return [rows[first : first + size] for first in range(0, len(rows), size)]
+
+
+def relative_error(found, expected):
+    return ((found.double() - expected.double()).norm() / expected.double().norm()).item()
+
+
+def assert_close_tensors(found, expected, tolerance=TOLERANCE):
+    assert found.keys() == expected.keys()
+    errors = {name: relative_error(found[name], expected[name]) for name in expected}
+    assert {name: error for name, error in errors.items() if not error < tolerance} == {}
+
+
+def assert_same_bits(found, expected):
+    assert found
+    assert found.keys() == expected.keys()
+    assert [name for name in expected if not torch.equal(found[name], expected[name])] == []
+
+
+def assert_matches(run, reference, tolerance=TOLERANCE):
+    """Loss and gradient norm at every step, and each tensor's first gradient: the norm alone hides real faults."""
+    assert run.series("loss") == pytest.approx(reference.losses, rel=tolerance)
+    assert run.series("grad_norm") == pytest.approx(reference.norms, rel=tolerance)
+    assert run.series("lr") == pytest.approx(reference.rates, rel=1e-9)
+    assert_close_tensors(run.first_gradients(), reference.first_gradients, tolerance)
