@@ -33,8 +33,24 @@ void open_pipe(Descriptor& read_end, Descriptor& write_end, int flags = 0) {
   write_end = Descriptor(ends[1]);
 }
 
+std::vector<char*> null_terminated(const std::vector<std::string>& words) {
+  std::vector<char*> pointers(words.size() + 1, nullptr);
+  for (size_t at = 0; at < words.size(); ++at) pointers[at] = const_cast<char*>(words[at].c_str());
+  return pointers;
+}
+
+std::vector<std::string> environment_with(const std::map<std::string, std::string>& additions) {
+  std::vector<std::string> entries;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    if (!additions.contains(std::string(*entry, std::strcspn(*entry, "=")))) entries.emplace_back(*entry);
+  }
+  for (const auto& [name, value] : additions) entries.push_back(fmt::format("{}={}", name, value));
+  return entries;
+}
+
 // Runs between fork and exec, where nothing may allocate.
-[[noreturn]] void become(char* const* arguments, const std::array<Descriptor, 3>& streams, pid_t parent) {
+[[noreturn]] void become(char* const* arguments, char* const* environment,
+                         const std::array<Descriptor, 3>& streams, pid_t parent) {
   ::setpgid(0, 0);
   ::prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (::getppid() != parent) ::_exit(1);
@@ -46,7 +62,7 @@ void open_pipe(Descriptor& read_end, Descriptor& write_end, int flags = 0) {
   sigset_t none;
   sigemptyset(&none);
   ::sigprocmask(SIG_SETMASK, &none, nullptr);
-  ::execv(arguments[0], arguments);
+  ::execve(arguments[0], arguments, environment);
   const char* cause = std::strerror(errno);
   [[maybe_unused]] const ssize_t written = ::write(STDERR_FILENO, cause, std::strlen(cause));
   ::_exit(127);
@@ -87,9 +103,11 @@ int SignalQueue::take() const {
   return ::read(read_end_.get(), &number, 1) == 1 ? number : 0;
 }
 
-ChildProcess::ChildProcess(const std::vector<std::string>& arguments, std::string input) {
-  std::vector<char*> pointers(arguments.size() + 1, nullptr);
-  for (size_t at = 0; at < arguments.size(); ++at) pointers[at] = const_cast<char*>(arguments[at].c_str());
+ChildProcess::ChildProcess(const std::vector<std::string>& arguments, std::string input,
+                           const std::map<std::string, std::string>& environment) {
+  const std::vector<std::string> entries = environment_with(environment);
+  const std::vector<char*> argv = null_terminated(arguments);
+  const std::vector<char*> envp = null_terminated(entries);
   std::array<Descriptor, 3> theirs;
   open_pipe(theirs[0], input_.descriptor);
   open_pipe(outputs_[0].descriptor, theirs[1]);
@@ -104,7 +122,7 @@ ChildProcess::ChildProcess(const std::vector<std::string>& arguments, std::strin
   ::pthread_sigmask(SIG_SETMASK, &all, &earlier);
   const pid_t parent = ::getpid();
   id_ = ::fork();
-  if (id_ == 0) become(pointers.data(), theirs, parent);
+  if (id_ == 0) become(argv.data(), envp.data(), theirs, parent);
   const int cause = errno;
   ::pthread_sigmask(SIG_SETMASK, &earlier, nullptr);
   if (id_ < 0) fail("cannot start {}: {}", arguments[0], std::strerror(cause));

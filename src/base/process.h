@@ -4,6 +4,7 @@
 
 #include <array>
 #include <csignal>
+#include <map>
 #include <string>
 #include <utility>
 #include <vector>
@@ -62,8 +63,9 @@ class ChildProcess {
     int number = 0;    // The signal that we received, the exit status, or the signal that killed it.
   };
 
-  // `input` is all of its standard input.
-  ChildProcess(const std::vector<std::string>& arguments, std::string input);
+  // `input` is all of its standard input, and `environment` is added to ours.
+  ChildProcess(const std::vector<std::string>& arguments, std::string input,
+               const std::map<std::string, std::string>& environment);
   ~ChildProcess();
   ChildProcess(const ChildProcess&) = delete;
   ChildProcess& operator=(const ChildProcess&) = delete;

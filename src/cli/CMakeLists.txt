@@ -3,6 +3,11 @@ braise_program(braise PCH core
     command.cpp
     main.cpp
     recipe_job.cpp
+    eval_command.cpp
+    export_command.cpp
+    generate_command.cpp
+    model_options.cpp
+    run_command.cpp
 
     # recipe commands
     config_command.cpp
@@ -12,6 +17,7 @@ braise_program(braise PCH core
     data_command.cpp
 
   USES
+    braise_agent
     braise_base
     braise_data
     braise_hub

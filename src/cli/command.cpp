@@ -24,7 +24,7 @@ Number parse_number(const std::string& name, const std::string& text, Number min
 
 std::vector<Command> all_commands() {
   std::vector<Command> commands;
-  // commands.push_back(run_command());
+  commands.push_back(run_command());
 
   commands.push_back(config_command());
   commands.push_back(recipes_command());
@@ -32,9 +32,9 @@ std::vector<Command> all_commands() {
   commands.push_back(data_prepare_command());
   commands.push_back(data_preview_command());
 
-  // commands.push_back(eval_command());
-  // commands.push_back(generate_command());
-  // commands.push_back(export_command());
+  commands.push_back(eval_command());
+  commands.push_back(generate_command());
+  commands.push_back(export_command());
   return commands;
 }
 

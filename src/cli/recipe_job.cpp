@@ -21,9 +21,7 @@ LoadedJob load_recipe_job(const std::vector<std::string>& words, bool with_weigh
 }
 
 fs::path data_cache_dir(const LoadedJob& loaded) {
-  const Json base = loaded.configuration.value("base_results_dir", Json());
-  const bool is_given = base.is_string() && !base.get<std::string>().empty();
-  return (fs::absolute(is_given ? base.get<std::string>() : "results") / ".cache").lexically_normal();
+  return fs::path(loaded.results_dir) / ".cache";
 }
 
 }  // namespace braise

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "base/files.h"
+#include "base/json.h"
+
+namespace braise {
+
+// The engine ended because we were told to stop, before it had finished or saved.
+class Interrupted : public std::runtime_error {
+ public:
+  Interrupted() : std::runtime_error("interrupted") {}
+};
+
+struct EngineCall {
+  std::vector<std::string> arguments;  // The mode first; see docs/engine.md.
+  std::string input;
+  fs::path log;  // Gets all that the engine prints. Empty: no log.
+  std::function<void(const Json&)> on_event;
+  std::map<std::string, std::string> environment;  // Added to ours. It may hold secrets.
+};
+
+// braise-engine beside this program, or BRAISE_ENGINE. Fails if it is not there.
+fs::path engine_program();
+
+// Runs the engine to its end, printing its notes and warnings and passing on other events. The first request
+// to stop is forwarded, and a later Ctrl-C kills. Refuses or fails as the engine did, or throws Interrupted.
+void run_engine(const EngineCall& call);
+
+}  // namespace braise

@@ -1,0 +1,122 @@
+#include "agent/generation.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/strings.h"
+#include "formats/token_shards.h"
+#include "text/text_model.h"
+
+namespace braise {
+namespace {
+
+// Chats and pairs leave their prompts unlearned, which plain text never does.
+bool was_trained_on_plain_text(const SavedModel& model) {
+  const std::string& folder = model.job.data.train_shards;
+  if (!model.is_from_training || !fs::exists(folder)) return false;
+  const Row row = TokenShards(folder).row(0);
+  return std::cmp_less_equal(std::ranges::count(row.targets, kNoTarget), row.document_lengths.size());
+}
+
+bool uses_chat(const SavedModel& model, const TextModel& text_model, const GenerationRequest& request) {
+  if (!request.chat && !request.system)
+    return text_model.has_chat_template() && !was_trained_on_plain_text(model);
+  const bool chat = request.chat.value_or(true);
+  if (chat && !text_model.has_chat_template()) {
+    refuse("{} has no chat template; leave out --chat and --system", display_path(model.folder));
+  }
+  return chat;
+}
+
+std::vector<int32_t> encode_prompt(const TextModel& text_model, const GenerationRequest& request, bool chat) {
+  if (find_invalid_utf8(request.prompt + "\n" + request.system.value_or("")) != std::string::npos) {
+    refuse("the prompt is not UTF-8 text");
+  }
+  if (chat) {
+    Json messages = Json::array();
+    if (request.system) messages.push_back({{"role", "system"}, {"content", *request.system}});
+    messages.push_back({{"role", "user"}, {"content", request.prompt}});
+    return text_model.encode_chat(messages, Json(), true).ids;
+  }
+  std::vector<int32_t> ids = text_model.prefix_ids();
+  for (const int32_t id : text_model.encode(request.prompt)) ids.push_back(id);
+  if (ids.empty() && text_model.start_id()) ids.push_back(*text_model.start_id());
+  if (ids.empty()) refuse("the prompt is empty, and this model has no start token to begin from");
+  return ids;
+}
+
+size_t character_length(unsigned char lead) {
+  return lead < 0xc2 || lead > 0xf4 ? 1 : lead >= 0xf0 ? 4 : lead >= 0xe0 ? 3 : 2;
+}
+
+// How many bytes of a broken character could be the start of a good one; at least 1.
+size_t plausible_length(std::string_view bytes) {
+  const size_t length = character_length(bytes[0]);
+  for (size_t kept = std::min(length - 1, bytes.size()); kept > 1; --kept) {
+    const std::string completed = std::string(bytes.substr(0, kept)).append(length - kept, '\x80');
+    if (find_invalid_utf8(completed) == std::string::npos) return kept;
+  }
+  return 1;
+}
+
+}  // namespace
+
+std::string take_whole_characters(std::string& bytes, bool is_end) {
+  std::string text;
+  while (true) {
+    const size_t valid = std::min(find_invalid_utf8(bytes), bytes.size());
+    text.append(bytes, 0, valid);
+    bytes.erase(0, valid);
+    if (bytes.empty()) return text;
+    const size_t broken = plausible_length(bytes);
+    if (!is_end && broken == bytes.size() && broken < character_length(bytes[0])) return text;
+    append_utf8(text, U'\ufffd');
+    bytes.erase(0, broken);
+  }
+}
+
+Generation generate_text(const SavedModel& model, const GenerationRequest& request,
+                         const std::function<void(const std::string&)>& on_text) {
+  if (model.job.data.tokenizer.empty()) {
+    refuse("{} has no tokenizer.json; name a tokenizer with --tokenizer", display_path(model.folder));
+  }
+  const TextModel text_model(model.job.data.tokenizer);
+  Generation result;
+  result.chat = uses_chat(model, text_model, request);
+  result.prompt_ids = encode_prompt(text_model, request, result.chat);
+
+  // Some decoders drop the space that begins a text, so a continuation is decoded after its prompt.
+  std::vector<int32_t> decoded_ids = result.chat ? std::vector<int32_t>() : result.prompt_ids;
+  size_t decoded_bytes = text_model.decode(decoded_ids, true).size();
+  std::string pending;
+  const auto pass_on = [&](bool is_end) {
+    const std::string text = take_whole_characters(pending, is_end);
+    result.text += text;
+    if (!text.empty()) on_text(text);
+  };
+  const auto on_event = [&](const Json& event) {
+    if (event["event"] == "generated") result.reason = event.at("reason");
+    if (event["event"] != "token") return;
+    result.ids.push_back(event.at("id"));
+    // A model's vocabulary may be padded past its tokenizer's.
+    if (result.ids.back() >= text_model.vocabulary_size()) return;
+    decoded_ids.push_back(result.ids.back());
+    const std::string bytes = text_model.decode(decoded_ids, true);
+    if (bytes.size() <= decoded_bytes) return;
+    pending.append(bytes, std::exchange(decoded_bytes, bytes.size()));
+    pass_on(false);
+  };
+  const Json line = {{"ids", result.prompt_ids},
+                     {"max_new_tokens", request.max_new_tokens},
+                     {"temperature", request.temperature},
+                     {"top_k", request.top_k},
+                     {"top_p", request.top_p},
+                     {"seed", request.seed},
+                     {"stop_ids", text_model.stop_ids()}};
+  run_engine_on(model.job, {{"generate"}, json_text(line) + "\n", {}, on_event});
+  if (result.reason.empty()) fail("the engine ended without an answer");
+  pass_on(true);
+  return result;
+}
+
+}  // namespace braise

@@ -1,0 +1,208 @@
+#include "agent/launch.h"
+
+#include <algorithm>
+#include <set>
+
+#include "agent/engine.h"
+#include "agent/progress.h"
+#include "agent/run_folder.h"
+#include "base/error.h"
+#include "base/terminal.h"
+#include "base/version.h"
+#include "data/prepare.h"
+#include "formats/model_folder.h"
+#include "job/resume.h"
+
+namespace braise {
+namespace {
+
+constexpr const char* kDryRunFolder = "dry-run";
+
+// How a launch stands to what is already on disk.
+struct History {
+  std::optional<Job> continued;  // The job that this launch must agree with,
+  std::string origin;            // and where that is stored.
+  bool move_aside = false;
+};
+
+History read_history(const Launch& launch) {
+  const Job& job = launch.job;
+  const fs::path run_dir = job.output.run_dir;
+  History history;
+  const bool fresh = launch.fresh || !job.checkpoint.resume_if_exists;
+  check_nothing_is_overwritten(job, fresh);
+  if (!fresh) {
+    if (const auto checkpoint = newest_checkpoint(job.checkpoint.dir)) {
+      return {checkpoint->manifest.job, display_path(checkpoint->path)};
+    }
+    if (const auto record = finish_record(job.checkpoint.dir)) return {record->job, display_path(run_dir)};
+  }
+  // With no checkpoint the run starts again, and what an earlier attempt left is kept all the same.
+  history.move_aside = holds_results(job) || (fresh && is_present(run_dir / kJobFile));
+  if (history.move_aside) check_can_move_aside(job);
+  if (!job.checkpoint.resume_from.empty()) {
+    history.continued = read_manifest(job.checkpoint.resume_from).job;
+    history.origin = display_path(job.checkpoint.resume_from);
+  }
+  return history;
+}
+
+// All but the data is checked here, before the wait for tokenizing.
+void agree_with_history(Launch& launch, const History& history) {
+  if (!history.continued) return;
+  const Job& stored = *history.continued;
+  BatchSpec& batch = launch.job.batch;
+  const bool kept_batch = !launch.global_batch_is_given && batch.global_rows != stored.batch.global_rows;
+  if (kept_batch) batch.global_rows = stored.batch.global_rows;
+
+  Job wanted = launch.job;
+  wanted.data.fingerprint = stored.data.fingerprint;
+  check_resumable(stored, wanted, history.origin);
+  if (kept_batch) {
+    print_message(
+        fmt::format("A step still takes {} rows, as when this run began; model.train_batch_size={} only sets "
+                    "how many are "
+                    "computed at once. Another model.global_batch_size needs a new run.",
+                    batch.global_rows, batch.micro_rows));
+  }
+}
+
+std::set<fs::path> cache_entries(const fs::path& cache_dir) {
+  std::set<fs::path> entries;
+  std::error_code changing;  // Other runs come and go.
+  for (auto at = fs::recursive_directory_iterator(cache_dir, changing); at != fs::end(at);
+       at.increment(changing)) {
+    entries.insert(at->path());
+    if (at.depth() > 0) at.disable_recursion_pending();
+  }
+  return entries;
+}
+
+// Checks and prepares a launch, and takes back what that wrote unless keep() is called.
+class Preparation {
+ public:
+  explicit Preparation(Launch& launch)
+      : history_(read_history(launch)), cache_lock_(launch.cache_dir, FolderLock::Mode::kShared) {
+    Job& job = launch.job;
+    agree_with_history(launch, history_);
+    if (!job.model.weights_dir.empty()) check_model_weights(job.model.weights_dir, job.model.architecture);
+    if (job.lora && !job.lora->initial_adapter.empty()) check_adapter(*job.lora, job.model.architecture);
+
+    changes_.on_undo(
+        [this, &launch, before = cache_entries(launch.cache_dir)] { forget_data(launch, before); });
+    const PreparedData prepared = prepare_data(job, launch.cache_dir, show_status);
+    clear_status();
+    if (history_.continued) check_resumable(*history_.continued, job, history_.origin);
+    for (const std::string& line : describe(prepared)) print_message(line);
+    for (const std::string& warning : prepared.warnings) print_warning(warning);
+  }
+
+  const History& history() const { return history_; }
+  Changes& changes() { return changes_; }
+
+ private:
+  void forget_data(const Launch& launch, const std::set<fs::path>& before) const {
+    if (!cache_lock_.is_alone()) return;  // Another run may have found these shards by now.
+    const Job& job = launch.job;
+    for (const fs::path& entry : cache_entries(launch.cache_dir)) {
+      if (before.contains(entry)) continue;
+      const bool ours = is_within(job.data.train_shards, entry) ||
+                        is_within(job.data.validation_shards, entry) ||
+                        is_within(job.model.assets_dir, entry);
+      if (ours) fs::remove_all(entry);
+    }
+  }
+
+  History history_;
+  FolderLock cache_lock_;
+  Changes changes_;
+};
+
+std::vector<fs::path> freeze(const Launch& launch, const fs::path& folder, Changes& changes) {
+  changes.write(folder / kJobFile, json_text(job_to_json(launch.job), 2) + "\n");
+  changes.write(folder / kRecipeFile, launch.recipe_yaml);
+  return {folder / kJobFile, folder / kRecipeFile};
+}
+
+Json summarize(const Job& job, const std::string& status, int64_t step, int64_t max_steps) {
+  const fs::path run_dir = job.output.run_dir;
+  const auto if_there = [](const fs::path& path) { return fs::exists(path) ? Json(path.string()) : Json(); };
+  const Json metrics = last_metrics(run_dir);
+  const std::vector<fs::path> checkpoints = list_checkpoints(job.checkpoint.dir);
+  return {{"name", job.name},
+          {"status", status},
+          {"step", step},
+          {"max_steps", max_steps},
+          {"loss", metrics.value("loss", Json())},
+          {"val_loss", metrics.value("val_loss", Json())},
+          {"tokens", metrics.value("tokens", Json())},
+          {"run_dir", run_dir.string()},
+          {"model", if_there(run_dir / kModelLink)},
+          {"adapter", if_there(run_dir / kAdapterLink)},
+          {"checkpoint", checkpoints.empty() ? Json() : Json(checkpoints.front().string())}};
+}
+
+std::string how_to_continue(const Job& job) {
+  const std::vector<fs::path> checkpoints = list_checkpoints(job.checkpoint.dir);
+  if (checkpoints.empty()) return "The run has no checkpoint yet.";
+  return fmt::format("The run can continue from {}.", display_path(checkpoints.front()));
+}
+
+// Until the engine has started, it may still refuse the job, and then `changes` are taken back.
+Json run_to_the_end(const Launch& launch, Changes& changes) {
+  const Job& job = launch.job;
+  const fs::path run_dir = job.output.run_dir;
+  EngineCall call{{"train", run_dir / kJobFile}, "", new_log_path(run_dir), {}, launch.environment};
+  changes.write(call.log, fmt::format("braise {} started the run {}\n", kVersion, job.name));
+  ProgressView view(job.output.log_every_steps);
+  Json start;
+  Json end;
+  call.on_event = [&](const Json& event) {
+    if (event["event"] == "start") start = event;
+    if (event["event"] == "end") end = event;
+    view.show(event);
+  };
+  try {
+    run_engine(call);
+    if (end.is_null()) fail("the engine ended without a result; the log is {}", call.log.string());
+  } catch (const std::exception& error) {
+    if (start.is_null() && dynamic_cast<const InputError*>(&error) != nullptr) throw;
+    changes.keep();
+    fail("{}\n{}", error.what(), how_to_continue(job));
+  }
+  changes.keep();
+  const int64_t step = end.at("step");
+  return summarize(job, end.at("status"), step,
+                   start.is_null() ? step : start.at("max_steps").get<int64_t>());
+}
+
+}  // namespace
+
+std::vector<fs::path> write_launch_files(Launch launch) {
+  Preparation preparation(launch);
+  std::vector<fs::path> files =
+      freeze(launch, fs::path(launch.job.output.run_dir) / kDryRunFolder, preparation.changes());
+  preparation.changes().keep();
+  return files;
+}
+
+Json train(Launch launch) {
+  const Job& job = launch.job;
+  const fs::path run_dir = job.output.run_dir;
+  const FolderLock run_lock(run_dir, FolderLock::Mode::kExclusive);
+  std::optional<FolderLock> checkpoint_lock;
+  if (!is_within(job.checkpoint.dir, run_dir)) {
+    checkpoint_lock.emplace(job.checkpoint.dir, FolderLock::Mode::kExclusive);
+  }
+  Preparation preparation(launch);
+  Changes& changes = preparation.changes();
+  engine_program();  // If it is missing, the earlier run stays in place.
+  if (preparation.history().move_aside) {
+    changes.on_undo([] { print_message("The earlier run is back in its place."); });
+    print_message(fmt::format("Moved the earlier run to {}", display_path(move_aside(job, changes))));
+  }
+  freeze(launch, run_dir, changes);
+  return run_to_the_end(launch, changes);
+}
+
+}  // namespace braise

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "agent/folders.h"
+#include "formats/checkpoint.h"
+#include "job/job.h"
+
+// What a run leaves on disk; see docs/commands.md.
+namespace braise {
+
+inline constexpr const char* kJobFile = "job.json";
+inline constexpr const char* kRecipeFile = "resolved-recipe.yaml";
+inline constexpr const char* kMetricsFile = "metrics.jsonl";
+inline constexpr const char* kLogFolder = "logs";
+inline constexpr const char* kModelLink = "model";
+inline constexpr const char* kAdapterLink = "adapter";
+
+// The job of the folder's last launch. If the folder has moved since, the job's paths follow it.
+Job read_run_job(const fs::path& run_dir);
+
+struct FoundCheckpoint {
+  fs::path path;
+  Manifest manifest;
+};
+
+// The newest whose manifest can be read. Refuses if there are checkpoints and none can.
+std::optional<FoundCheckpoint> newest_checkpoint(const fs::path& checkpoint_dir);
+
+// What the engine records of a run that finished without saving a checkpoint.
+std::optional<Manifest> finish_record(const fs::path& checkpoint_dir);
+
+// The last whole line of metrics.jsonl, or an empty object.
+Json last_metrics(const fs::path& run_dir);
+
+// A new name for a launch's log.
+fs::path new_log_path(const fs::path& run_dir);
+
+// Whether an earlier launch left metrics, checkpoints or models where `job` would write its own.
+bool holds_results(const Job& job);
+
+// Refuses if the run would replace files that it did not write.
+void check_nothing_is_overwritten(const Job& job, bool moving_aside);
+
+// Refuses if the earlier run cannot be moved aside: `job` reads from it, or the checkpoints are another's.
+void check_can_move_aside(const Job& job);
+
+// Moves what the earlier run wrote to a new run folder, and returns that. Other files stay where they are,
+// and what lies outside the run's folder stays on its own disk.
+fs::path move_aside(const Job& job, Changes& changes);
+
+}  // namespace braise

@@ -1,0 +1,108 @@
+#include <sstream>
+
+#include "base/error.h"
+#include "base/terminal.h"
+#include "cli/model_options.h"
+#include "data/prepare.h"
+
+namespace braise {
+namespace {
+
+std::map<std::string, std::string> parse_columns(const std::string& text) {
+  std::map<std::string, std::string> columns;
+  std::istringstream pairs(text);
+  for (std::string pair; std::getline(pairs, pair, ',');) {
+    const size_t equals = pair.find('=');
+    columns[pair.substr(0, equals)] = equals == std::string::npos ? "" : pair.substr(equals + 1);
+  }
+  const auto named = [&](const char* role) { return columns.contains(role) && !columns[role].empty(); };
+  const bool single = columns.size() == 1 && (named("text") || named("messages"));
+  const bool pair = columns.size() == 2 && named("prompt") && named("completion");
+  if (!columns.empty() && !single && !pair) {
+    refuse("--columns must be text=NAME, messages=NAME or prompt=NAME,completion=NAME, not '{}'", text);
+  }
+  return columns;
+}
+
+// Leaves the rows to score in job.data.validation_shards.
+void prepare_rows(SavedModel& model, const Invocation& invocation, const fs::path& scratch) {
+  DataSpec& data = model.job.data;
+  bool as_trained = true;
+  for (const char* name : {"--data", "--columns", "--row-length", "--no-packing", "--tokenizer"}) {
+    as_trained &= !invocation.has(name);
+  }
+  if (as_trained && fs::exists(data.validation_shards)) return;
+
+  if (invocation.has("--data")) {
+    data.validation = {fs::absolute(invocation.options.at("--data"))};
+    data.synthetic = false;
+  }
+  const bool held_out = data.validation.empty();
+  if (data.synthetic || (held_out && (data.train.empty() || data.held_out_share == 0))) {
+    refuse("{} has no validation data; name some with --data PATH", display_path(model.folder));
+  }
+  if (!held_out) data.train.clear();
+  if (invocation.has("--columns")) data.columns = parse_columns(invocation.options.at("--columns"));
+  data.row_length = invocation.integer("--row-length", data.row_length, 2);
+  if (invocation.has("--no-packing")) data.packing = false;
+
+  const std::string trained_on = data.fingerprint;
+  const PreparedData prepared = prepare_data(model.job, scratch, show_status);
+  clear_status();
+  if (held_out && as_trained && data.fingerprint != trained_on) {
+    refuse(
+        "the training files of {} have changed, so the records that it held out cannot be found again; name "
+        "other data with --data PATH",
+        display_path(model.folder));
+  }
+  for (const std::string& line : describe(prepared)) print_message(line);
+  for (const std::string& warning : prepared.warnings) print_warning(warning);
+}
+
+int evaluate(const Invocation& invocation) {
+  if (invocation.has("--data") && invocation.options.at("--data").empty()) refuse("--data needs a path");
+  SavedModel model = model_of(invocation);
+  ValidationSpec& validation = model.job.validation;
+  validation.share = 1;
+  validation.max_batches = invocation.integer("--max-batches", 0, 1);
+  validation.micro_rows = invocation.integer("--batch-size", validation.micro_rows, 1);
+  const ScratchFolder scratch;
+  prepare_rows(model, invocation, scratch.path());
+
+  Json result;
+  const auto on_event = [&](const Json& event) {
+    if (event["event"] == "eval") result = event;
+  };
+  show_status("Evaluating");
+  run_engine_on(model.job, {{"eval"}, "", {}, on_event});
+  if (result.is_null()) fail("the engine ended without a result");
+  result.erase("event");
+  result["weights"] = model.weights.string();
+  if (invocation.has("--json")) {
+    print_json(result);
+  } else {
+    const double loss = result["loss"];
+    print_result(fmt::format("loss {:.4f}  perplexity {:.2f}  over {} labelled tokens in {} rows\n", loss,
+                             std::exp(loss), format_count(result.at("labelled_tokens")),
+                             format_count(result.at("rows"))));
+  }
+  return 0;
+}
+
+}  // namespace
+
+Command eval_command() {
+  return {
+      "eval", "RUN_OR_MODEL", fmt::format("Measure a model's loss and perplexity\n{}", kModelHelp),
+      with_model_options(
+          {{"--data", "PATH", "A file, folder or glob (default: all of the run's validation data)"},
+           {"--columns", "ROLE=NAME,...", "text=NAME, messages=NAME or prompt=NAME,completion=NAME"},
+           {"--row-length", "N", "Tokens in a row (default: the run's; else the model's limit, up to 2048)"},
+           {"--no-packing", "", "Start a new row for each record"},
+           {"--batch-size", "N", "Rows computed at once"},
+           {"--max-batches", "N", "Stop after this many batches"}},
+          true),
+      evaluate};
+}
+
+}  // namespace braise

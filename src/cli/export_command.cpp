@@ -1,0 +1,124 @@
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/hash.h"
+#include "base/terminal.h"
+#include "cli/model_options.h"
+#include "data/prepare.h"
+
+namespace braise {
+namespace {
+
+// Says which files of a folder are an export, and of what, so that only those are ever replaced.
+constexpr const char* kRecordFile = ".braise-export.json";
+constexpr int kRecordVersion = 1;
+
+std::vector<std::string> file_names(const fs::path& folder) {
+  std::vector<std::string> names;
+  for (const auto& entry : fs::directory_iterator(folder)) names.push_back(entry.path().filename());
+  std::erase(names, kRecordFile);
+  std::ranges::sort(names);
+  return names;
+}
+
+// Exports get shared, so the source's path is there only as a hash.
+Json record_of(const SavedModel& model, const fs::path& folder) {
+  return {{"version", kRecordVersion},
+          {"source", hash_hex(model.folder.string())},
+          {"files", file_names(folder)}};
+}
+
+void check_output(const SavedModel& model, const fs::path& output) {
+  if (!is_present(output)) return;
+  if (!fs::is_directory(output)) refuse("{} is not a folder; pick another --output", display_path(output));
+  if (is_within(fs::current_path(), output)) {
+    refuse("the export would replace the working directory; name a folder inside it with --output");
+  }
+  if (fs::is_empty(output)) return;
+  if (fs::exists(output / kRecordFile) && read_json(output / kRecordFile) == record_of(model, output)) return;
+  refuse("{} holds something other than an earlier export of {}; pick a new or empty folder with --output",
+         display_path(output), display_path(model.folder));
+}
+
+std::vector<std::string> engine_options(const Invocation& invocation, const SavedModel& model) {
+  std::vector<std::string> options;
+  for (const char* name : {"--adapter", "--base"}) {
+    if (invocation.has(name) && !model.job.lora) {
+      refuse("{} is for LoRA, and {} has no adapter", name, display_path(model.folder));
+    }
+  }
+  if (invocation.has("--adapter")) options.emplace_back("--adapter");
+  const auto pass_on = [&](const std::string& name, const std::vector<std::string>& choices) {
+    if (invocation.has(name))
+      options.insert(options.end(), {name, choices[choice_of(invocation, name, choices)]});
+  };
+  pass_on("--dtype", {"fp32", "bf16"});
+  pass_on("--base", {"trained", "original"});
+  if (invocation.has("--adapter") && invocation.has("--base")) {
+    refuse("--base chooses what an adapter is merged into, and --adapter merges nothing");
+  }
+  return options;
+}
+
+// Gathers the tokenizer's files again unless the run's own copy is there.
+void prepare_assets(Job& job, bool other_tokenizer, const fs::path& scratch) {
+  if (!other_tokenizer && fs::exists(job.model.assets_dir)) return;
+  job.model.assets_dir.clear();
+  job.data.train.clear();
+  job.data.validation.clear();
+  job.data.synthetic = true;
+  prepare_data(job, scratch, show_status);
+}
+
+int export_model(const Invocation& invocation) {
+  SavedModel model = model_of(invocation);
+  const std::string name =
+      fs::path(model.is_from_training ? model.job.name : model.job.model.source).filename();
+  const std::string given = invocation.text("--output", name + "-export");
+  if (given.empty()) refuse("--output needs a path");
+  const fs::path output = fs::weakly_canonical(fs::absolute(given));
+  EngineCall call{engine_options(invocation, model)};
+  check_output(model, output);
+  const ScratchFolder scratch;
+  prepare_assets(model.job, invocation.has("--tokenizer"), scratch.path());
+
+  // The engine works inside our staging folder, so that even a killed one leaves nothing behind.
+  Changes folders;
+  folders.create_folder((output.has_filename() ? output : output.parent_path()).parent_path());
+  AtomicDirectory folder(output);
+  const fs::path written = folder.staging() / "engine-output";
+  call.arguments.insert(call.arguments.begin(), {"export", written});
+  show_status("Exporting");
+  run_engine_on(model.job, call);
+  const std::vector<std::string> files = file_names(written);
+  for (const std::string& file : files) fs::rename(written / file, folder.staging() / file);
+  fs::remove(written);
+  write_json(folder.staging() / kRecordFile, record_of(model, folder.staging()));
+  check_output(model, output);  // Exporting a large model takes a while.
+  folder.commit();
+
+  const char* kind = invocation.has("--adapter") ? "adapter" : "model";
+  if (invocation.has("--json")) {
+    print_json(
+        {{"path", output.string()}, {"kind", kind}, {"files", files}, {"weights", model.weights.string()}});
+  } else {
+    print_result(fmt::format("Wrote the {} to {}\n", kind, display_path(output)));
+  }
+  return 0;
+}
+
+}  // namespace
+
+Command export_command() {
+  return {
+      "export", "RUN_OR_MODEL", fmt::format("Write a Hugging Face model or a PEFT adapter\n{}", kModelHelp),
+      with_model_options(
+          {{"--output", "FOLDER", "Where to write it (default: NAME-export)"},
+           {"--adapter", "", "Write the LoRA adapter alone, instead of the merged model"},
+           {"--dtype", "KIND", "fp32 or bf16"},
+           {"--base", "WHICH", "Merge QLoRA into the `trained` (dequantized; default) or `original` base"}},
+          false),
+      export_model};
+}
+
+}  // namespace braise

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <vector>
+
+#include "agent/saved_model.h"
+#include "cli/command.h"
+
+// What `eval`, `generate` and `export` share.
+namespace braise {
+
+inline constexpr const char* kModelHelp =
+    "RUN_OR_MODEL is a run's folder, a run's name under ./results, a checkpoint, a model folder, a PEFT "
+    "adapter\n"
+    "or a Hub name.";
+
+// `own`, then --tokenizer and --base-model, and if the command `computes`, --accelerator and --precision.
+std::vector<Option> with_model_options(std::vector<Option> own, bool computes);
+
+// The model that the command's one word names, with those options applied.
+SavedModel model_of(const Invocation& invocation);
+
+// The place of the option's value among `choices`; the option must be given.
+size_t choice_of(const Invocation& invocation, const std::string& name,
+                 const std::vector<std::string>& choices);
+
+}  // namespace braise
