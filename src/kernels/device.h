@@ -37,6 +37,9 @@ class Offloaded {
  public:
   virtual ~Offloaded() = default;
 
+  // Frees the device's copy. Work queued from now on waits for the copy out, so call it as late as memory
+  // allows.
+  virtual void release() {}
   // Starts the copy back. Calling it is optional.
   virtual void prefetch() = 0;
   // The tensor, safe to use in work queued from now on.

@@ -1,0 +1,192 @@
+// What the twin check's small shapes cannot reach on a GPU: the sizes of real models, each attention route,
+// indices past 2^31, and the order of streams. The twins run on the GPU too. Needs BRAISE_TEST_DEVICE=cuda.
+#include <ATen/ATen.h>
+#include <gtest/gtest.h>
+
+#include <cstdlib>
+#include <numeric>
+
+#include "kernels/device.h"
+#include "kernels/kernels.h"
+
+namespace braise {
+namespace {
+
+// Relative L2 errors. Rounding to bf16 alone gives about 2e-3.
+constexpr double kFloatError = 1e-5;
+constexpr double kBf16Error = 6e-3;
+
+double error(const Tensor& got, const Tensor& wanted) {
+  return ((got.to(at::kFloat) - wanted.to(at::kFloat)).norm() / wanted.to(at::kFloat).norm()).item<double>();
+}
+
+struct AttentionCase {
+  std::vector<int32_t> lengths;
+  int64_t heads, key_heads, head_size;
+  int64_t window = 0;
+  at::ScalarType type = at::kBFloat16;
+};
+
+class Gpu : public testing::Test {
+ protected:
+  void SetUp() override {
+    const char* name = std::getenv("BRAISE_TEST_DEVICE");
+    if (name == nullptr || name != std::string("cuda")) GTEST_SKIP() << "needs BRAISE_TEST_DEVICE=cuda";
+    initialize_device(device, /*deterministic=*/false);
+    fused = make_fused_kernels(device, /*deterministic=*/false);
+    at::manual_seed(1);
+  }
+
+  Tensor random(at::IntArrayRef shape, at::ScalarType type = at::kBFloat16) const {
+    return at::randn(shape, at::dtype(type).device(device));
+  }
+
+  // The output and the three gradients, for inputs that lie side by side as a fused projection leaves them.
+  std::vector<Tensor> attend(const Kernels& kernels, const AttentionCase& test) const {
+    std::vector<int32_t> offsets{0};
+    std::partial_sum(test.lengths.begin(), test.lengths.end(), std::back_inserter(offsets));
+    const Documents documents(offsets, offsets, device);
+    at::manual_seed(2);
+    const std::vector<Tensor> in =
+        random({offsets.back(), test.heads + 2 * test.key_heads, test.head_size}, test.type)
+            .split_with_sizes({test.heads, test.key_heads, test.key_heads}, 1);
+    const Attended attended = kernels.attention(in[0], in[1], in[2], documents, test.window);
+    const auto [query, key, value] = kernels.attention_backward(
+        random(in[0].sizes(), test.type), in[0], in[1], in[2], attended, documents, test.window);
+    return {attended.output, query, key, value};
+  }
+
+  const at::Device device{at::kCUDA, 0};
+  const Kernels twins;
+  std::unique_ptr<Kernels> fused;
+};
+
+TEST_F(Gpu, EachAttentionRouteMatchesTheTwin) {
+  const std::vector<AttentionCase> cases{{{8192}, 32, 8, 128},
+                                         {{1024, 1024, 1024}, 8, 2, 64},
+                                         {{256, 256}, 3, 3, 128},
+                                         {{3000, 1, 777, 2048}, 8, 2, 128},
+                                         {{2048, 2048}, 8, 2, 128, 300},
+                                         {{700, 90}, 6, 2, 100},
+                                         {{700, 90}, 2, 1, 320},
+                                         {{1500, 1, 333}, 8, 2, 64, 0, at::kFloat},
+                                         {{1500, 333}, 6, 2, 12, 200, at::kFloat}};
+  for (size_t index = 0; index < cases.size(); ++index) {
+    const std::vector<Tensor> got = attend(*fused, cases[index]);
+    const std::vector<Tensor> wanted = attend(twins, cases[index]);
+    for (size_t result = 0; result < got.size(); ++result) {
+      EXPECT_LT(error(got[result], wanted[result]),
+                cases[index].type == at::kFloat ? kFloatError : kBf16Error)
+          << "case " << index << ", result " << result;
+      EXPECT_EQ(got[result].stride(2), 1);
+    }
+  }
+}
+
+// Each query sees only its own key, so the output is the value and only the value has a gradient.
+TEST_F(Gpu, AttentionTakesDocumentsOfOneToken) {
+  const AttentionCase test{{1, 1, 1}, 8, 2, 64};
+  const std::vector<Tensor> got = attend(*fused, test);
+  const std::vector<Tensor> wanted = attend(twins, test);
+  EXPECT_TRUE(got[0].equal(wanted[0]));
+  EXPECT_LT(got[1].abs().max().item<double>(), 1e-4);
+  EXPECT_LT(got[2].abs().max().item<double>(), 1e-4);
+  EXPECT_LT(error(got[3], wanted[3]), kBf16Error);
+}
+
+TEST_F(Gpu, DeterministicAttentionRepeatsItsBits) {
+  const auto kernels = make_fused_kernels(device, /*deterministic=*/true);
+  for (const AttentionCase& test : {AttentionCase{{4096}, 8, 2, 128}, AttentionCase{{3000, 900}, 4, 2, 64},
+                                    AttentionCase{{3000, 900}, 4, 2, 64, 0, at::kFloat}}) {
+    const std::vector<Tensor> first = attend(*kernels, test);
+    for (int repeat = 0; repeat < 3; ++repeat) {
+      const std::vector<Tensor> again = attend(*kernels, test);
+      for (size_t result = 0; result < first.size(); ++result)
+        EXPECT_TRUE(again[result].equal(first[result]));
+    }
+  }
+}
+
+// A weight gradient of a full layer, and of a LoRA matrix, whose long sum is split.
+TEST_F(Gpu, ProductsAddIntoFloat32) {
+  for (const int64_t outputs : {4096, 16}) {
+    for (const at::ScalarType type : {at::kBFloat16, at::kFloat}) {
+      const Tensor gradient = random({8189, outputs}, type);
+      const Tensor x = random({8189, 1024}, type);
+      const Tensor got = random({outputs, 1024}, at::kFloat) * 100;
+      const Tensor wanted = got + at::mm(gradient.t().to(at::kDouble), x.to(at::kDouble));
+      fused->matmul_(got, gradient.t(), x, /*accumulate=*/true, 1);
+      // TF32, or a bf16 partial sum, would be off by more than 1e-4.
+      EXPECT_LT(error(got, wanted), 3 * kFloatError) << outputs << " " << type;
+    }
+  }
+}
+
+TEST_F(Gpu, NormsTakeManyRowsOfAnyWidth) {
+  for (const int64_t width : {4096, 8192, 16384, 9001}) {
+    const Tensor x = random({3001, width});
+    const Tensor weight = random({width});
+    const Tensor gradient = random(x.sizes());
+    const auto run = [&](const Kernels& kernels) {
+      const Normed normed = kernels.rms_norm_(x, gradient.clone(), weight, 1e-5);
+      const Tensor input_gradient = gradient.clone();
+      const Tensor weight_gradient = at::ones({width}, x.options().dtype(at::kFloat));
+      EXPECT_TRUE(kernels.rms_norm_backward_(input_gradient, normed, weight, x, weight_gradient)
+                      .equal(normed.output));
+      return std::vector{normed.output, input_gradient, weight_gradient};
+    };
+    const std::vector<Tensor> got = run(*fused);
+    const std::vector<Tensor> wanted = run(twins);
+    EXPECT_LT(error(got[0], wanted[0]), kBf16Error);
+    EXPECT_LT(error(got[1], wanted[1]), kBf16Error);
+    EXPECT_LT(error(got[2], wanted[2]), kFloatError);
+  }
+}
+
+TEST_F(Gpu, RowsPastTwoBillionValuesAreRight) {
+  constexpr int64_t kRows = 17008;
+  constexpr int64_t kWidth = 128256;
+  const auto last = [](const Tensor& rows) { return rows.slice(0, -16); };
+  const Tensor values = random({kRows, kWidth});
+  const Tensor tail = last(values).clone();
+  EXPECT_LT(error(last(fused->swiglu(values)), twins.swiglu(tail)), kBf16Error);
+
+  const Tensor transposed = at::empty({kWidth, kRows}, values.options().dtype(at::kFloat8_e4m3fn));
+  const Tensor amax = at::zeros({1}, values.options().dtype(at::kFloat));
+  fused->fp8_cast_({}, transposed, values, at::ones_like(amax), amax);
+  EXPECT_TRUE(
+      last(transposed).to(at::kFloat).equal(values.t().slice(0, -16).to(at::kFloat8_e4m3fn).to(at::kFloat)));
+  EXPECT_EQ(amax.item<float>(), values.abs().max().item<float>());
+
+  const Tensor targets = at::randint(kWidth, {kRows}, values.options().dtype(at::kInt));
+  EXPECT_LT(error(last(fused->cross_entropy_(values, targets, 0.5)),
+                  twins.cross_entropy_(tail, last(targets), 0.5)),
+            kFloatError);
+  EXPECT_LT(error(last(values), tail), kBf16Error);
+}
+
+// Freed blocks are overwritten at once while copies are still under way, so a missing wait shows.
+TEST_F(Gpu, OffloadFreesMemoryAndKeepsValues) {
+  constexpr int64_t kValues = 1 << 25;
+  const auto options = at::dtype(at::kInt).device(device);
+  const int64_t before = memory_use(device).current_bytes;
+  for (int pass = 0; pass < 3; ++pass) {
+    std::vector<std::unique_ptr<Offloaded>> parked;
+    for (int layer = 0; layer < 6; ++layer) {
+      parked.push_back(offload(at::arange(kValues, options).add_(10 * pass + layer)));
+      parked.back()->release();
+      at::full({kValues}, -1, options);
+    }
+    EXPECT_EQ(memory_use(device).current_bytes, before);
+    const Tensor wrong = at::zeros({}, options);
+    for (int layer = 5; layer >= 0; --layer) {
+      if (layer > 0) parked[layer - 1]->prefetch();
+      wrong.add_(parked[layer]->fetch().sub_(10 * pass + layer).ne(at::arange(kValues, options)).sum());
+      parked.pop_back();
+    }
+    EXPECT_EQ(wrong.item<int>(), 0);
+  }
+}
+
+}  // namespace
+}  // namespace braise
