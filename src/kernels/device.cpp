@@ -9,6 +9,8 @@
 #include <fstream>
 #include <string_view>
 
+#include "kernels/arena.h"
+#include "kernels/cpu/cpu.h"
 #include "kernels/cuda/cuda.h"
 #include "kernels/kernels.h"
 
@@ -70,6 +72,8 @@ void initialize_device(at::Device device, bool deterministic) {
   at::set_num_threads(thread_count());
   if (device.is_cuda()) {
     cuda::initialize(device, deterministic);
+  } else {
+    use_tensor_arena();
   }
 }
 
@@ -93,7 +97,7 @@ std::unique_ptr<Offloaded> offload(const Tensor& tensor) {
 
 std::unique_ptr<Kernels> make_fused_kernels(at::Device device, bool deterministic) {
   if (device.is_cuda()) return cuda::make_kernels(device, deterministic);
-  return std::make_unique<Kernels>();
+  return cpu::make_kernels();
 }
 
 }  // namespace braise

@@ -1,0 +1,158 @@
+// What is particular to the CPU: instruction sets, threads, large shapes and the tensor arena.
+#include <ATen/ATen.h>
+#include <ATen/Parallel.h>
+#include <gtest/gtest.h>
+#include <hwy/targets.h>
+#include <sys/resource.h>
+
+#include <random>
+
+#include "kernels/device.h"
+#include "kernels/kernels.h"
+#include "kernels/twin_check.h"
+
+namespace braise {
+namespace {
+
+class Cpu : public testing::Test {
+ protected:
+  Cpu() {
+    initialize_device(at::kCPU, /*deterministic=*/false);
+    at::manual_seed(1);
+  }
+
+  ~Cpu() override { hwy::SetSupportedTargetsForTest(0); }
+
+  static void expect_twins(uint64_t seed) {
+    for (const at::ScalarType type : {at::kFloat, at::kBFloat16}) {
+      for (const TwinMismatch& mismatch : check_against_twins(*make_fused_kernels(at::kCPU, false), at::kCPU,
+                                                              type, CheckDepth::kThorough, seed)) {
+        ADD_FAILURE() << mismatch.kernel << ": " << mismatch.detail;
+      }
+    }
+  }
+
+  static double error(const Tensor& got, const Tensor& wanted) {
+    return ((got.to(at::kDouble) - wanted).abs().max() / wanted.abs().max()).item<double>();
+  }
+
+  const std::unique_ptr<Kernels> fused = make_fused_kernels(at::kCPU, false);
+  const Kernels twins;
+};
+
+TEST_F(Cpu, EveryInstructionSetMatchesTheTwins) {
+  const int64_t supported = hwy::SupportedTargets();
+  uint64_t seed = 10;
+  for (const int64_t target : {HWY_AVX3, HWY_AVX2, HWY_SSE2, HWY_NEON_WITHOUT_AES, HWY_EMU128}) {
+    if ((supported & target) == 0) continue;
+    SCOPED_TRACE(hwy::TargetName(target));
+    hwy::SetSupportedTargetsForTest(target);
+    expect_twins(++seed);
+  }
+  EXPECT_GT(seed, 10);
+}
+
+// Several blocks in each of the three axes, cut among an awkward number of threads.
+TEST_F(Cpu, LargeProductsAreRightAndRepeatable) {
+  const int threads = at::get_num_threads();
+  for (const at::ScalarType type : {at::kFloat, at::kBFloat16}) {
+    for (const auto [m, n, k] : {std::array<int64_t, 3>{4301, 37, 700}, {41, 1111, 661}, {3, 2001, 333}}) {
+      const Tensor a = at::randn({m, k}).to(type);
+      const Tensor b = at::randn({k, n}).to(type);
+      const Tensor wanted = at::mm(a.to(at::kDouble), b.to(at::kDouble)) + 1;
+      at::set_num_threads(3);
+      for (const Tensor& left : {a, a.t().contiguous().t()}) {
+        for (const Tensor& right : {b, b.t().contiguous().t()}) {
+          const Tensor out = at::ones({2, m, n}, type);
+          for (const int64_t run : {0, 1}) fused->matmul_(out[run], left, right, true, 1);
+          EXPECT_LT(error(out[0], wanted), type == at::kFloat ? 1e-5 : 0x1p-8);
+          EXPECT_TRUE(out[0].equal(out[1]));
+        }
+      }
+      at::set_num_threads(threads);
+    }
+  }
+}
+
+TEST_F(Cpu, LongAttentionIsRightAndRepeatable) {
+  const int threads = at::get_num_threads();
+  // One document is empty, and one has keys but no queries.
+  const Documents documents({0, 1100, 1100, 1100, 1130}, {0, 1100, 1100, 1105, 1135}, at::kCPU);
+  const Tensor query = at::randn({1130, 3, 24}) * 3;
+  const Tensor key = at::randn({1135, 1, 24});
+  const Tensor value = at::randn({1135, 1, 24});
+  const Tensor gradient = at::randn_like(query);
+  for (const int64_t window : {int64_t{0}, int64_t{200}, int64_t{1} << 40}) {
+    const auto run = [&](const Kernels& kernels) {
+      const Attended attended = kernels.attention(query, key, value, documents, window);
+      const auto gradients =
+          kernels.attention_backward(gradient, query, key, value, attended, documents, window);
+      return std::vector{attended.output, attended.log_sum_exp, gradients.query, gradients.key,
+                         gradients.value};
+    };
+    const auto wanted = run(twins);
+    at::set_num_threads(3);
+    const auto got = run(*fused);
+    const auto again = run(*fused);
+    at::set_num_threads(threads);
+    for (size_t i = 0; i < got.size(); ++i) {
+      EXPECT_LT(error(got[i], wanted[i]), 1e-5) << "result " << i << ", window " << window;
+      EXPECT_TRUE(got[i].equal(again[i]));
+    }
+  }
+}
+
+// The tolerance of the twin check is relative to a tensor's largest value; this is relative to each.
+TEST_F(Cpu, SmallProbabilitiesKeepTheirPrecision) {
+  const Tensor logits = at::linspace(0, -70, 50000).unsqueeze(0);
+  const Tensor wanted = logits.to(at::kDouble).softmax(1).slice(1, 1);
+  fused->cross_entropy_(logits, at::zeros({1}, at::kInt), 1);
+  EXPECT_LT((logits.slice(1, 1) / wanted - 1).abs().max().item<double>(), 1e-6);
+}
+
+TEST_F(Cpu, Bf16RoundsToNearestEvenAndKeepsNan) {
+  const Tensor bits =
+      at::tensor({0x3f808000, 0x3f818000, 0x3f808001, 0x7f7fffff, 0x7f800001, 0x7fffffff, -1}, at::kInt);
+  const Tensor x = bits.view(at::kFloat).unsqueeze(0);
+  const Tensor out = at::empty({1, 7}, at::kBFloat16);
+  fused->dropout_(out, x, at::zeros({1}, at::kLong), 0, 0, false);
+  EXPECT_TRUE(out.allclose(x.to(at::kBFloat16), 0, 0, /*equal_nan=*/true)) << out;
+}
+
+TEST_F(Cpu, RefusesWhatItWouldReadPast) {
+  const Tensor x = at::zeros({2, 4});
+  EXPECT_THROW(fused->cross_entropy_(x, at::tensor({0, 4}), 1), c10::Error);
+  EXPECT_THROW(fused->rope_(x.unsqueeze(1), x.unsqueeze(1), x, at::tensor({0, 2}), false), c10::Error);
+  EXPECT_THROW(fused->embedding_backward_(x, x, TokenGroups({0, 2}, at::kCPU)), c10::Error);
+  EXPECT_THROW(fused->matmul_(x, x, x, false, 1), c10::Error);
+  EXPECT_THROW(fused->swiglu(x.t()), c10::Error);
+}
+
+#ifndef __SANITIZE_ADDRESS__
+TEST_F(Cpu, ArenaReusesMemoryWhenSizesVary) {
+  const auto page_faults = [] {
+    rusage usage{};
+    getrusage(RUSAGE_SELF, &usage);
+    return usage.ru_minflt;
+  };
+  constexpr int64_t kLargest = 1 << 18;
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): the test is meant to repeat
+  std::vector<Tensor> live(16);
+  at::ones({2 * std::ssize(live) * kLargest});
+  const int64_t before = page_faults();
+  for (int turn = 0; turn < 1000; ++turn) {
+    const auto slot = static_cast<int64_t>(random() % live.size());
+    if (live[slot].defined()) {
+      ASSERT_EQ(live[slot][0].item<float>() + live[slot][-1].item<float>(), 2 * slot) << "blocks overlap";
+    }
+    live[slot] =
+        at::full({kLargest / 8 + static_cast<int64_t>(random() % (kLargest / 8 * 7))}, slot, at::kFloat);
+    ASSERT_EQ(reinterpret_cast<uintptr_t>(live[slot].data_ptr()) % 64, 0);
+  }
+  // Fresh pages for these tensors would number over 100,000.
+  EXPECT_LT(page_faults() - before, 200);
+}
+#endif
+
+}  // namespace
+}  // namespace braise
