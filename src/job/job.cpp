@@ -25,6 +25,9 @@ NLOHMANN_JSON_SERIALIZE_ENUM(Accelerator, {{Accelerator::kAuto, "auto"},
 NLOHMANN_JSON_SERIALIZE_ENUM(Recompute, {{Recompute::kNone, "none"},
                                          {Recompute::kSelective, "selective"},
                                          {Recompute::kFull, "full"}})
+NLOHMANN_JSON_SERIALIZE_ENUM(Sharded, {{Sharded::kWeights, "weights"},
+                                       {Sharded::kGradients, "gradients"},
+                                       {Sharded::kOptimizer, "optimizer"}})
 NLOHMANN_JSON_SERIALIZE_ENUM(ScheduleKind,
                              {{ScheduleKind::kCosine, "cosine"}, {ScheduleKind::kLinear, "linear"}})
 
@@ -39,6 +42,8 @@ BRAISE_JSON_FIELDS(LoraSpec, rank, alpha, dropout, targets, quantize_base, initi
 BRAISE_JSON_FIELDS(DataSpec, train, validation, tokenizer, columns, row_length, packing, shuffle, synthetic,
                    skip_bad_records, held_out_share, train_shards, validation_shards, fingerprint)
 BRAISE_JSON_FIELDS(BatchSpec, micro_rows, global_rows)
+BRAISE_JSON_FIELDS(ParallelSpec, nodes, devices, pipeline, context, tensor, sequence_parallel, shard_degree,
+                   sharded, prefetch)
 BRAISE_JSON_FIELDS(OptimizerSpec, beta1, beta2, epsilon, weight_decay, clip_norm)
 BRAISE_JSON_FIELDS(Schedule, kind, peak, minimum, warmup_steps, constant_steps, decay_steps)
 BRAISE_JSON_FIELDS(Fp8Spec, history_length, most_recent)
@@ -49,8 +54,8 @@ BRAISE_JSON_FIELDS(CheckpointSpec, dir, resume_from, resume_if_exists, every_ste
                    export_every_steps, export_last, final_export_dir)
 BRAISE_JSON_FIELDS(OutputSpec, run_dir, tensorboard_dir, log_every_steps, sample_prompt, trace_first_step,
                    trace_last_step)
-BRAISE_JSON_FIELDS(Job, name, seed, max_steps, max_epochs, model, lora, data, batch, optimizer, schedule,
-                   compute, validation, checkpoint, output)
+BRAISE_JSON_FIELDS(Job, name, seed, max_steps, max_epochs, model, lora, data, batch, parallel, optimizer,
+                   schedule, compute, validation, checkpoint, output)
 
 namespace {
 

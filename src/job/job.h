@@ -63,8 +63,26 @@ struct DataSpec {
 };
 
 struct BatchSpec {
-  int64_t micro_rows = 2;   // In one forward and backward pass.
+  int64_t micro_rows = 2;   // In one forward and backward pass of one data-parallel rank.
   int64_t global_rows = 2;  // In one optimizer step. The last micro-batch may be short.
+};
+
+// What a shard group divides among its ranks; each includes those before it. These are ZeRO's three stages.
+enum class Sharded { kOptimizer, kGradients, kWeights };
+
+struct ParallelSpec {
+  int64_t nodes = 1;
+  int64_t devices = 1;  // Ranks on each node.
+  int64_t pipeline = 1;
+  int64_t context = 1;
+  int64_t tensor = 1;
+  bool sequence_parallel = true;
+  int64_t shard_degree = 1;  // 1: every rank keeps its own copy of everything.
+  Sharded sharded = Sharded::kWeights;
+  bool prefetch = true;  // Gather the next block's weights while this one computes.
+
+  int64_t world() const { return nodes * devices; }
+  int64_t data() const { return world() / (pipeline * context * tensor); }
 };
 
 struct OptimizerSpec {
@@ -142,6 +160,7 @@ struct Job {
   std::optional<LoraSpec> lora;
   DataSpec data;
   BatchSpec batch;
+  ParallelSpec parallel;
   OptimizerSpec optimizer;
   Schedule schedule;
   ComputeSpec compute;

@@ -152,7 +152,7 @@ def test_qlora_is_lora_on_the_base_that_bitsandbytes_would_hold(braise, tmp_path
             theirs = dequantize_4bit(
                 *quantize_4bit(weight.data, 64, compress_statistics=True, quant_type="nf4")
             )
-            # Their CPU build finds a block scale's 8-bit code through a coarser table, and is sometimes one off.
+            # Their CPU build finds the code of a block scale in a coarser table, and may be one off.
             assert relative_error(ours, theirs) < 1e-3 < 0.05 < relative_error(ours, weight)
             weight.data = ours
         else:

@@ -77,7 +77,7 @@ def assert_same_bits(found, expected):
 
 
 def assert_matches(run, reference, tolerance=TOLERANCE):
-    """Loss and gradient norm at every step, and each tensor's first gradient: the norm alone hides real faults."""
+    """Each step's loss and norm, and each tensor's first gradient: the norm alone hides real faults."""
     assert run.series("loss") == pytest.approx(reference.losses, rel=tolerance)
     assert run.series("grad_norm") == pytest.approx(reference.norms, rel=tolerance)
     assert run.series("lr") == pytest.approx(reference.rates, rel=1e-9)
