@@ -23,7 +23,7 @@ braise_locked() {
   mkdir -p "${1%/*}" || braise_die "cannot create ${1%/*}"
   (
     local status=0
-    flock --nonblock --conflict-exit-code 99 9 2>/dev/null || status=$?
+    flock --wait 2 --conflict-exit-code 99 9 2>/dev/null || status=$?
     # Any other failure is a file system without locks, where we can only go ahead.
     if ((status == 99)); then
       braise_say "Waiting for another set-up or build of Braise to end..."
@@ -182,8 +182,8 @@ braise_run_ninja_quietly() {
 # Builds both programs, and says nothing if they are up to date.
 braise_build_quietly() {
   braise_need_product
-  # A dry run takes no lock and writes nothing, so many can start at once, even from a read-only checkout.
-  if braise_is_configured &&
+  # Somebody else's installation, built by its owner.
+  [[ -w $BRAISE_ROOT/build || ! -x $BRAISE_ROOT/build/bin/braise ]] || return 0gured &&
     [[ $("$BRAISE_ENV/bin/ninja" -C "$BRAISE_ROOT/build" -n 2>&1 </dev/null) == *"no work to do"* ]]; then
     return
   fi

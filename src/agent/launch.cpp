@@ -52,13 +52,13 @@ void agree_with_history(Launch& launch, const History& history) {
   if (!history.continued) return;
   const Job& stored = *history.continued;
   BatchSpec& batch = launch.job.batch;
-  const bool kept_batch = !launch.global_batch_is_given && batch.global_rows != stored.batch.global_rows;
-  if (kept_batch) batch.global_rows = stored.batch.global_rows;
+  const int64_t asked_rows = batch.global_rows;
+  if (!launch.global_batch_is_given) batch.global_rows = stored.batch.global_rows;
 
   Job wanted = launch.job;
   wanted.data.fingerprint = stored.data.fingerprint;
   check_resumable(stored, wanted, history.origin);
-  if (kept_batch) {
+  if (batch.global_rows != asked_rows) {
     print_message(
         fmt::format("A step still takes {} rows, as when this run began; model.train_batch_size={} only sets "
                     "how many are "

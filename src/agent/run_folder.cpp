@@ -42,9 +42,26 @@ bool has_content(const fs::path& path) {
   return fs::exists(path, absent) && !fs::is_empty(path, absent);
 }
 
+std::optional<Job> readable_run_job(const fs::path& run_dir) {
+  try {
+    return read_run_job(run_dir);
+  } catch (const InputError&) {
+    return std::nullopt;
+  }
+}
+
+// The link may lead elsewhere: to a later periodic export, or nowhere after a kill just before it was made.
 bool owns_final_export(const Job& job) {
+  const fs::path folder = job.checkpoint.final_export_dir;
+  if (!has_content(folder)) return false;
   const fs::path link = fs::path(job.output.run_dir) / kModelLink;
-  return fs::is_symlink(link) && is_within(link, job.checkpoint.final_export_dir);
+  if (fs::is_symlink(link) && fs::exists(link) &&
+      (fs::equivalent(link, folder) || is_within(link, folder / "final-model"))) {
+    return true;
+  }
+  const std::optional<Job> earlier = readable_run_job(job.output.run_dir);
+  const bool is_export = is_present(folder / "config.json") || is_present(folder / "adapter_config.json");
+  return is_export && earlier && earlier->checkpoint.final_export_dir == folder;
 }
 
 // Recipe key -> path.
@@ -121,14 +138,6 @@ class Aside {
   const Job& job_;
   std::string name_;
 };
-
-std::optional<Job> readable_run_job(const fs::path& run_dir) {
-  try {
-    return read_run_job(run_dir);
-  } catch (const InputError&) {
-    return std::nullopt;
-  }
-}
 
 void move_outputs(Job& job, const fs::path& from, const fs::path& to) {
   for (std::string* path : {&job.output.run_dir, &job.output.tensorboard_dir, &job.checkpoint.dir,

@@ -41,19 +41,29 @@ void prepare_rows(SavedModel& model, const Invocation& invocation, const fs::pat
   if (data.synthetic || (held_out && (data.train.empty() || data.held_out_share == 0))) {
     refuse("{} has no validation data; name some with --data PATH", display_path(model.folder));
   }
-  if (!held_out) data.train.clear();
+  if (held_out) {
+    // Other files would hold out other records, some of which the model has learned.
+    Job again = model.job;
+    prepare_data(again, scratch, show_status);
+    if (again.data.fingerprint != data.fingerprint) {
+      refuse(
+          "the training files of {} have changed, so the records that it held out cannot be found again; "
+          "name "
+          "other data with --data PATH",
+          display_path(model.folder));
+    }
+  } else {
+    data.train.clear();
+  }
   if (invocation.has("--columns")) data.columns = parse_columns(invocation.options.at("--columns"));
   data.row_length = invocation.integer("--row-length", data.row_length, 2);
   if (invocation.has("--no-packing")) data.packing = false;
 
-  const std::string trained_on = data.fingerprint;
   const PreparedData prepared = prepare_data(model.job, scratch, show_status);
   clear_status();
-  if (held_out && as_trained && data.fingerprint != trained_on) {
-    refuse(
-        "the training files of {} have changed, so the records that it held out cannot be found again; name "
-        "other data with --data PATH",
-        display_path(model.folder));
+  if (data.validation_shards.empty()) {
+    refuse("{} had too few records to hold any out; name some data with --data PATH",
+           display_path(model.folder));
   }
   for (const std::string& line : describe(prepared)) print_message(line);
   for (const std::string& warning : prepared.warnings) print_warning(warning);

@@ -1,0 +1,344 @@
+"""`braise run` around the training itself: the run's folder, stopping, and what must never be lost."""
+
+import contextlib
+import json
+import os
+import select
+import shutil
+import signal
+import subprocess
+
+import pytest
+from support.programs import BIN, Braise, json_lines
+from support.stand_ins import on_terminal, write_script
+
+RECIPE = """\
+trainer: {max_steps: 3, accelerator: cpu}
+model:
+  num_hidden_layers: 1
+  hidden_size: 16
+  num_attention_heads: 2
+  intermediate_size: 32
+  max_context_width: 16
+  train_batch_size: 2
+  optim: {sched: {warmup_steps: 0}}
+  data: {train_dir: text.txt, tokenizer_name: bytes}
+"""
+RUN = ("run", "tiny.yaml")
+ENDLESS = "trainer.max_steps=100000000"
+FINAL_EXPORT = "exp_manager.export_full_model.final_export_dir"
+START = (
+    '{"event":"start","device":"cpu","precision":"fp32","threads":1,"parameters":1,'
+    '"trainable_parameters":1,"step":0,"max_steps":3}'
+)
+
+
+@pytest.fixture(autouse=True)
+def recipe(tmp_path):
+    (tmp_path / "tiny.yaml").write_text(RECIPE)
+    (tmp_path / "text.txt").write_text("A stitch in time saves nine. " * 20)
+
+
+@pytest.fixture
+def run_dir(tmp_path):
+    return tmp_path / "results" / "tiny"
+
+
+@pytest.fixture
+def finished(braise):
+    return braise.json(*RUN)
+
+
+def snapshot(folder):
+    def content(path):
+        return os.readlink(path) if path.is_symlink() else path.is_file() and path.read_bytes()
+
+    return {str(path.relative_to(folder)): content(path) for path in folder.rglob("*")}
+
+
+def steps(folder):
+    return [line["step"] for line in json_lines((folder / "metrics.jsonl").read_text())]
+
+
+def earlier_runs(tmp_path):
+    return sorted((tmp_path / "results").glob("tiny.earlier-*"))
+
+
+def refuses_without_a_trace(braise, *words, **options):
+    before = snapshot(braise.folder)
+    message = braise.refuses(*words, **options)
+    assert snapshot(braise.folder) == before
+    return message
+
+
+def stand_in(tmp_path, body):
+    return {"BRAISE_ENGINE": str(write_script(tmp_path / "engine", body))}
+
+
+@contextlib.contextmanager
+def live_run(braise: Braise, *words, env=None, until="step 1/"):
+    """In its own process group, as a shell starts a job."""
+    with subprocess.Popen(
+        [BIN / "braise", *RUN, *words],
+        cwd=braise.folder,
+        env={**braise.env, **(env or {})},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    ) as process:
+        try:
+            assert any(until in line for line in process.stderr)
+            yield process
+        finally:
+            process.kill()
+
+
+def test_quickstart_twice(braise, tmp_path):
+    words = ("run", "quickstart", "trainer.max_steps=2", "model.num_hidden_layers=1")
+    first = braise(*words)
+    assert "step 1/2  loss 5." in first.stderr
+    assert "\r" not in first.stderr
+    assert "results/quickstart/model" in first.stdout
+    assert "A sample:\nThe recipe " in first.stdout
+    second = braise.json(*words)
+    assert second["status"] == "finished"
+    assert isinstance(second["sample"], str)
+    assert len(list(tmp_path.glob("results/quickstart*/model/model.safetensors"))) == 2
+
+
+def test_the_summary_and_a_second_launch(braise, finished, run_dir):
+    last = json_lines((run_dir / "metrics.jsonl").read_text())[-1]
+    assert finished == {
+        "name": "tiny",
+        "status": "finished",
+        "step": 3,
+        "max_steps": 3,
+        "loss": last["loss"],
+        "val_loss": None,
+        "tokens": last["tokens"],
+        "run_dir": str(run_dir),
+        "model": str(run_dir / "model"),
+        "adapter": None,
+        "checkpoint": str(run_dir / "checkpoints" / "sharded" / "step_3"),
+        "sample": None,
+    }
+    (log,) = (run_dir / "logs").iterdir()
+    assert log.read_text().count('"event":"step"') == 3
+
+    before = snapshot(run_dir / "checkpoints")
+    assert "already finished" in braise(*RUN).stdout
+    assert snapshot(run_dir / "checkpoints") == before
+    assert steps(run_dir) == [1, 2, 3]
+
+
+def test_a_changed_recipe_is_refused_by_name(braise, finished, tmp_path):
+    message = refuses_without_a_trace(braise, *RUN, "model.optim.lr=0.5", "model.hidden_size=32")
+    assert "model.optim.lr: 0.0002 -> 0.5" in message
+    assert "model.hidden_size: 16 -> 32" in message
+    assert "model.global_batch_size: 2 -> 4" in refuses_without_a_trace(
+        braise, *RUN, "model.global_batch_size=4"
+    )
+
+    other = ("run.name=other", f"exp_manager.resume_from_checkpoint={finished['checkpoint']}")
+    assert "model.seed" in refuses_without_a_trace(braise, *RUN, *other, "model.seed=1")
+
+    (tmp_path / "text.txt").write_text("Other words altogether. " * 20)
+    assert "model.data.train_dir" in refuses_without_a_trace(braise, *RUN)
+
+
+def test_a_resumed_run_keeps_its_batch_and_says_so(braise, finished, run_dir):
+    result = braise(*RUN, "model.train_batch_size=1", "trainer.max_steps=4")
+    assert "keeps the 2 that it began with" in result.stderr
+    assert json.loads((run_dir / "job.json").read_text())["batch"] == {"micro_rows": 1, "global_rows": 2}
+    assert steps(run_dir) == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_saves_and_the_run_resumes(braise, run_dir, number):
+    with live_run(braise, ENDLESS, "--json") as process:
+        os.killpg(process.pid, number)
+        output, messages = process.communicate(timeout=300)
+    summary = json.loads(output)
+    assert (process.returncode, summary["status"]) == (1, "stopped")
+    assert "Run the same command to continue" in messages
+    assert summary["checkpoint"].endswith(f"step_{summary['step']}")
+
+    end = summary["step"] + 2
+    assert f"Resuming after step {summary['step']}" in braise(*RUN, f"trainer.max_steps={end}").stderr
+    assert steps(run_dir) == list(range(1, end + 1))
+
+
+def stubborn_engine(tmp_path):
+    """Reports each signal, and stops for none."""
+    return stand_in(
+        tmp_path,
+        f"""note() {{ echo '{{"event":"note","message":"'"$1"'"}}'; }}
+        trap 'note "got a signal"; echo signal >> signals' INT TERM
+        echo $$ > engine.pid; echo '{START}'; note ready
+        while true; do sleep 0.05; done""",
+    )
+
+
+def test_one_request_is_forwarded_and_a_second_ctrl_c_kills(braise, tmp_path):
+    with live_run(braise, env=stubborn_engine(tmp_path), until="ready") as process:
+        os.killpg(process.pid, signal.SIGINT)
+        assert any("got a signal" in line for line in process.stderr)
+        os.killpg(process.pid, signal.SIGTERM)
+        with pytest.raises(subprocess.TimeoutExpired):
+            process.wait(timeout=0.3)
+        os.killpg(process.pid, signal.SIGINT)
+        assert process.wait(timeout=300) == 1
+        assert "interrupted\nThe run has no checkpoint yet" in process.stderr.read()
+    assert (tmp_path / "signals").read_text() == "signal\n"
+
+
+def test_a_live_run_is_locked_and_its_engine_dies_with_it(braise, tmp_path):
+    shared = "exp_manager.checkpoint_dir=saves"
+    with live_run(braise, shared, env=stubborn_engine(tmp_path), until="ready") as process:
+        for words in ([], ["--fresh"], ["run.name=other", shared]):
+            assert f"in use by another run (process {process.pid}" in refuses_without_a_trace(
+                braise, *RUN, *words
+            )
+        engine = os.pidfd_open(int((tmp_path / "engine.pid").read_text()))
+        process.kill()
+        assert select.select([engine], [], [], 300)[0]
+        os.close(engine)
+    assert braise.json(*RUN, shared)["status"] == "finished"
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("kill -KILL $$", "ran out of memory"),
+        ("echo 'a last word' >&2; kill -ABRT $$", "a last word"),
+        ("exit 7", "ended with status 7"),
+        ("exit 0", "without a result"),
+        ("""echo '{"event":"error","message":"a bad row"}'; exit 2""", "error: a bad row"),
+    ],
+)
+def test_an_engine_that_dies_is_explained(braise, tmp_path, body, expected):
+    message = braise(*RUN, status=1, env=stand_in(tmp_path, f"ulimit -c 0; echo '{START}'; {body}")).stderr
+    assert expected in message
+    assert "results/tiny/logs/" in message
+
+
+def test_a_missing_engine_moves_nothing(braise, finished, tmp_path):
+    before = snapshot(tmp_path)
+    assert "BRAISE_ENGINE" in braise(*RUN, "--fresh", status=1, env={"BRAISE_ENGINE": "absent"}).stderr
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    "places",
+    [
+        [],
+        ["exp_manager.checkpoint_dir=saves"],
+        [f"{FINAL_EXPORT}=final"],
+        [f"{FINAL_EXPORT}=results/tiny/final"],
+    ],
+)
+def test_fresh_keeps_the_earlier_run_usable(braise, tmp_path, run_dir, places):
+    braise(*RUN, *places)
+    weights = (run_dir / "model" / "model.safetensors").read_bytes()
+    (run_dir / "notes.txt").write_text("mine")
+
+    refusing = stand_in(tmp_path, """echo '{"event":"error","message":"no such device"}'; exit 2""")
+    changed = (*RUN, *places, "--fresh", "model.max_context_width=12", "trainer.max_steps=2")
+    assert "no such device" in refuses_without_a_trace(braise, *changed, env=refusing)
+
+    braise(*changed)
+    (earlier,) = earlier_runs(tmp_path)
+    assert (steps(earlier), steps(run_dir)) == ([1, 2, 3], [1, 2])
+    assert (earlier / "model" / "model.safetensors").read_bytes() == weights
+    assert (run_dir / "model" / "model.safetensors").read_bytes() != weights
+    assert (run_dir / "notes.txt").read_text() == "mine"
+    assert len(list((run_dir / "tensorboard").iterdir())) == 1
+    braise("export", earlier.name, "--output", "again")
+    assert (tmp_path / "again" / "model.safetensors").read_bytes() == weights
+
+
+def test_an_attempt_without_a_checkpoint_is_kept_too(braise, finished, tmp_path, run_dir):
+    shutil.rmtree(run_dir / "checkpoints" / "sharded")
+    assert "Moved the earlier run" in braise(*RUN, "model.seed=1").stderr
+    (earlier,) = earlier_runs(tmp_path)
+    assert (earlier / "model" / "model.safetensors").exists()
+
+
+def test_a_run_that_saves_no_checkpoint_still_finishes_once(braise):
+    words = (*RUN, "exp_manager.checkpoint_callback_params.save_last=false")
+    assert braise.json(*words)["checkpoint"] is None
+    assert braise.json(*words)["status"] == "already_finished"
+    assert "model.seed" in refuses_without_a_trace(braise, *words, "model.seed=1")
+    assert braise.json("eval", "tiny", "--data", "text.txt")["weights"].endswith("full/steps_3")
+    assert braise.json(*words, "--fresh")["status"] == "finished"
+
+
+def test_bad_input_harms_nothing(braise, tmp_path, run_dir):
+    (tmp_path / "empty.txt").touch()
+    (tmp_path / "ids.jsonl").write_text('{"input_ids": [1, 2, 99999]}\n')
+    (tmp_path / "broken.yaml").write_text("model: [")
+    cases = [
+        (["run", "broken.yaml"], "broken.yaml"),
+        ([*RUN, "trainer.max_steps=many"], "trainer.max_steps"),
+        ([*RUN, "model.data.train_dir=absent.txt"], "absent.txt"),
+        ([*RUN, "model.data.train_dir=empty.txt"], "empty.txt"),
+        ([*RUN, "model.data.train_dir=ids.jsonl"], "99999"),
+        ([*RUN, "exp_manager.resume_from_checkpoint=absent"], "absent"),
+        ([*RUN, "exp_manager.exp_dir=text.txt/run"], "text.txt"),
+        ([*RUN, f"{FINAL_EXPORT}=."], "final_export_dir"),
+    ]
+    for words, expected in cases:
+        assert expected in refuses_without_a_trace(braise, *words)
+
+    braise(*RUN)
+    shutil.copytree(run_dir / "model", tmp_path / "cut")
+    os.truncate(tmp_path / "cut" / "model.safetensors", 5000)
+    cases += [
+        ([*RUN, "model.hf_model_name_or_path=cut"], "model.safetensors"),
+        ([*RUN, f"{FINAL_EXPORT}=cut"], "that the export would replace"),
+        ([*RUN, "model.hf_model_name_or_path=results/tiny/model"], "a part of the earlier run"),
+    ]
+    for words, expected in cases:
+        assert expected in refuses_without_a_trace(braise, *words, "--fresh")
+
+
+def test_files_of_others_are_not_replaced(braise, tmp_path):
+    (tmp_path / "model").mkdir()
+    assert "Braise did not write" in refuses_without_a_trace(braise, *RUN, "exp_manager.exp_dir=.")
+
+    braise(*RUN, "exp_manager.checkpoint_dir=saves")
+    second = (*RUN, "exp_manager.checkpoint_dir=saves", "run.name=second", "--fresh")
+    assert "checkpoints of another run" in refuses_without_a_trace(braise, *second)
+
+
+def test_dry_run_starts_nothing_and_leaves_a_run_alone(braise, finished, run_dir):
+    before = snapshot(run_dir)
+    files = braise.json(*RUN, "--dry-run", "--fresh", "model.seed=7", env={"BRAISE_ENGINE": "absent"})[
+        "files"
+    ]
+    assert files == [str(run_dir / "dry-run" / name) for name in ("job.json", "resolved-recipe.yaml")]
+    assert json.loads((run_dir / "dry-run" / "job.json").read_text())["seed"] == 7
+    shutil.rmtree(run_dir / "dry-run")
+    assert snapshot(run_dir) == before
+
+
+def test_secrets_reach_the_engine_and_no_file(braise, tmp_path):
+    marker = "hf_marker0123456789"
+    env = stand_in(tmp_path, f'printf %s "$WANDB_API_KEY" | rev > seen; exec "{BIN}/braise-engine" "$@"')
+    words = (*RUN, f"model.hf_access_token={marker}", f"+env_vars.WANDB_API_KEY={marker}")
+    for extra in ("--dry-run", "--json"):
+        result = braise(*words, extra, env={**env, "HF_TOKEN": marker})
+        assert marker not in result.stdout + result.stderr
+    assert (tmp_path / "seen").read_text().strip() == marker[::-1]
+    files = {name: content for name, content in snapshot(tmp_path).items() if isinstance(content, bytes)}
+    assert "results/tiny/resolved-recipe.yaml" in files
+    assert [name for name, content in files.items() if marker.encode() in content] == []
+
+
+def test_a_terminal_gets_a_live_line(braise, tmp_path):
+    output = on_terminal([BIN / "braise", *RUN], cwd=tmp_path, env={**braise.env, "TERM": "xterm"})
+    live = output[output.index("\r\x1b[Kstep 1/3") : output.index("step 3/3")]
+    assert "tokens/s" in live
+    assert "left" in live
+    assert "\n" not in live
