@@ -17,3 +17,5 @@ braise_library(recipe PCH core
     recipe.cpp scalars.cpp secrets.cpp settings.cpp to_job.cpp value_parser.cpp yaml.cpp
   USES braise_job braise_formats yaml-cpp::yaml-cpp)
 target_include_directories(braise_recipe PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+
+braise_unit_test(recipe PCH core SOURCES recipe_test.cpp USES braise_recipe)

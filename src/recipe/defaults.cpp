@@ -38,14 +38,14 @@ struct Source {
   }
 };
 
-// The NAME of a "# @package NAME" among the comments that start a file.
+// The NAME of a "# @package NAME". As in Hydra, no ordinary comment may come before it.
 std::optional<std::string> package_header(const std::string& text) {
-  for (const std::string& line : split(text, '\n')) {
-    std::vector<std::string> words =
-        split(line.substr(std::min(line.find_first_not_of("# "), line.size())), ' ');
+  for (std::string line : split(text, '\n')) {
+    line.erase(0, line.find_first_not_of(' '));
+    if (line.empty()) continue;
+    std::vector<std::string> words = split(line.substr(1), ' ');
     std::erase(words, "");
-    if (words.empty()) continue;
-    if (line[line.find_first_not_of(' ')] != '#') break;
+    if (line[0] != '#' || words.empty() || words[0][0] != '@') break;
     if (words.size() == 2 && words[0] == "@package") return words[1];
   }
   return std::nullopt;
@@ -127,11 +127,7 @@ class Composer {
     }
     load(*source, {}, true);
     std::ranges::reverse(pieces_);
-    append_groups();
-    for (const auto& [key, entry] : list_overrides_) {
-      if (!choices_.contains(key))
-        refuse("{}: no defaults list has the group {} to override", entry.origin, key);
-    }
+    check_overrides_were_used();
     Node whole = Node::map(source->label);
     for (Node& piece : pieces_) merge(whole, std::move(piece), "");
     return whole;
@@ -223,7 +219,8 @@ class Composer {
       if (position.package == "recipes" && body.child("recipes") != nullptr) position.package = "";
       if (const auto header = package_header(text)) position.package = place("", *header);
     }
-    const std::vector<Entry> entries = take_defaults(body, position);
+    std::vector<Entry> entries = take_defaults(body, position);
+    if (loading_.empty()) append_groups(entries);
     loading_.push_back(source.identity());
     for (auto entry = entries.rbegin(); entry != entries.rend(); ++entry) {
       if (entry->option) {
@@ -314,9 +311,7 @@ class Composer {
     std::erase_if(overrides_, [&](const Override& change) {
       const bool names_group = change.key == key || std::string(kRecipeGroup) + change.key == key;
       if (!names_group || (change.value && change.value->is_object())) return false;
-      if (change.action == Override::Action::kAdd && !entry.option->is_null()) {
-        refuse("{}: the group {} already has an option; drop the + to replace it", change.origin, key);
-      }
+
       const bool deletes = change.action == Override::Action::kDelete;
       if (deletes && change.value && change.value != entry.option) {
         refuse("{}: the group {} has another option", change.origin, key);
@@ -331,8 +326,10 @@ class Composer {
     const std::string key = parent.key_of(entry);
     const std::string group = parent.path_of(entry);
     if (choices_.contains(key)) {
-      refuse("{}: the group {} is chosen twice; write `override {}:` for the later choice", entry.origin, key,
-             entry.path);
+      refuse(
+          "{0}: the group {1} is chosen twice; to replace this choice, write `override {1}: OPTION` in a "
+          "list, or {1}=OPTION without a +",
+          entry.origin, key);
     }
     choose(entry, key);
     choices_[key] = *entry.option;
@@ -367,15 +364,19 @@ class Composer {
   }
 
   // +group=option adds to the end of the root's list.
-  void append_groups() {
-    for (const Override& change : std::vector(overrides_)) {
+  void append_groups(std::vector<Entry>& entries) const {
+    for (const Override& change : overrides_) {
       if (change.action != Override::Action::kAdd || !change.value->is_string()) continue;
       Entry entry{.option = Json(), .origin = change.origin};
       entry.set_target(change.key);
-      if (options_of(entry.path).empty()) continue;
-      const auto earlier = std::ssize(pieces_);
-      load_group(entry, {});
-      std::reverse(pieces_.begin() + earlier, pieces_.end());
+      if (!options_of(entry.path).empty()) entries.push_back(entry);
+    }
+  }
+
+  void check_overrides_were_used() const {
+    for (const auto& [key, entry] : list_overrides_) {
+      if (choices_.contains(key)) continue;
+      refuse("{}: no defaults list has the group {} to override", entry.origin, key);
     }
     for (const Override& change : overrides_) {
       if ((change.key == "recipes" || change.key == "cluster") && change.value && change.value->is_string()) {

@@ -185,10 +185,11 @@ void check_dimensions(Settings& settings, const Architecture& model) {
 
 void check_fp8_widths(Settings& settings, const Architecture& model) {
   std::vector<std::string> odd;
-  for (const auto& [name, width] : {std::pair{"hidden_size", model.hidden},
-                                    {"intermediate_size", model.ffn},
-                                    {"num_attention_heads x head_dim", model.heads * model.head_dim},
-                                    {"num_key_value_heads x head_dim", model.kv_heads * model.head_dim}}) {
+  for (const auto& [name, width] :
+       {std::pair{"hidden_size", model.hidden},
+        {"intermediate_size", model.ffn},
+        {"num_attention_heads x head_dim", model.heads * model.head_dim},
+        {"2 x num_key_value_heads x head_dim", 2 * model.kv_heads * model.head_dim}}) {
     if (width % kFp8Multiple != 0) odd.push_back(fmt::format("{} is {}", name, width));
   }
   if (odd.empty()) return;

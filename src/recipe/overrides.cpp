@@ -68,7 +68,7 @@ void collect_paths(const Node& node, const std::string& path, std::vector<std::s
 void check_keys_exist(const Node& root, const std::string& path, const Json& value, const Override& change) {
   const Node* existing = root.find(path);
   if (existing == nullptr && !is_known_path(path)) refuse_unknown(root, path, change);
-  if (!value.is_object() || existing == nullptr || !existing->is_map()) return;
+  if (!value.is_object() || !(existing == nullptr ? is_block(path) : existing->is_map())) return;
   for (const auto& entry : value.items()) {
     check_keys_exist(root, join_path(path, entry.key()), entry.value(), change);
   }

@@ -229,7 +229,24 @@ std::string escape_interpolations(const std::string& text) {
 }
 
 std::string yaml_text(const std::string& text) {
-  return needs_quotes(text) ? json_text(text) : text;
+  if (!needs_quotes(text)) return text;
+  // JSON's quoting is YAML's, but for the characters that YAML forbids or takes for line breaks.
+  const std::string json = json_text(text);
+  std::string quoted;
+  for (size_t at = 0; at < json.size(); ++at) {
+    const std::string_view rest = std::string_view(json).substr(at);
+    if (rest[0] == '\x7f') {
+      quoted += "\\u007f";
+    } else if (rest[0] == '\xc2' && static_cast<unsigned char>(rest[1]) < 0xa0) {
+      quoted += fmt::format("\\u{:04x}", static_cast<unsigned char>(json[++at]));
+    } else if (rest.starts_with("\u2028") || rest.starts_with("\u2029")) {
+      quoted += rest[2] == '\xa8' ? "\\u2028" : "\\u2029";
+      at += 2;
+    } else {
+      quoted += rest[0];
+    }
+  }
+  return quoted;
 }
 
 std::string inline_yaml(const Json& value) {
