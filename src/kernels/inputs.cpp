@@ -22,6 +22,27 @@ struct BlockCodes {
   Tensor maxima;  // fp32, one for each block
 };
 
+// How many of the ascending `bounds` lie below each of `values`, which come in whole blocks.
+Tensor count_below(const Tensor& values, const std::vector<float>& bounds) {
+  if (!values.is_cpu()) {
+    const Tensor on_device = upload(bounds.data(), std::ssize(bounds), at::kFloat, values.device());
+    return at::bucketize(values, on_device, /*out_int32=*/true).to(at::kByte).view(-1);
+  }
+  // On a CPU, bucketize mispredicts most branches of its search. These loops have none, and are vectorized.
+  Tensor result = at::empty({values.numel()}, at::kByte);
+  const float* from = values.data_ptr<float>();
+  uint8_t* to = result.data_ptr<uint8_t>();
+  for (int64_t left = values.numel(); left > 0; left -= kNf4Block, from += kNf4Block, to += kNf4Block) {
+    int32_t counts[kNf4Block] = {};
+    for (const float bound : bounds) {
+#pragma omp simd
+      for (int i = 0; i < kNf4Block; ++i) counts[i] += from[i] > bound ? 1 : 0;
+    }
+    std::copy_n(counts, kNf4Block, to);
+  }
+  return result;
+}
+
 // Scales each block of fp32 `values` to [-1, 1], and takes the nearest of the ascending `levels`.
 BlockCodes quantize_blocks(const Tensor& values, int64_t block, std::span<const float> levels) {
   constexpr double kSmallestMaximum = 1e-38;
@@ -35,8 +56,7 @@ BlockCodes quantize_blocks(const Tensor& values, int64_t block, std::span<const 
   const Tensor scaled = blocks * divisors.reciprocal();
   // bitsandbytes divides a partial block, which may round differently.
   if (missing > 0) scaled[-1].copy_(blocks[-1] / divisors[-1]);
-  const Tensor bounds = upload(midpoints.data(), std::ssize(midpoints), at::kFloat, values.device());
-  return {at::bucketize(scaled, bounds, /*out_int32=*/true).to(at::kByte).view(-1), maxima.view(-1)};
+  return {count_below(scaled, midpoints), maxima.view(-1)};
 }
 
 }  // namespace

@@ -2,6 +2,8 @@
 
 namespace braise::cpu {
 
-std::unique_ptr<Kernels> make_kernels() { return std::make_unique<Kernels>(); }
+std::unique_ptr<Kernels> make_kernels() {
+  return std::make_unique<Kernels>();
+}
 
 }  // namespace braise::cpu

@@ -364,7 +364,13 @@ class Checker {
 
   void nf4() {
     const int64_t count = size(17472, 100000);
-    const Nf4Tensor quantized = nf4_quantize(floats({count}));
+    const Tensor weights = floats({count});
+    const Nf4Tensor quantized = nf4_quantize(weights);
+    if (round_ > 0) {
+      run("nf4_quantize", {weights}, kExact, [](const Kernels& /*kernels*/, const Tensors& in) -> Tensors {
+        return {nf4_quantize(in[0]).codes};
+      });
+    }
     run("nf4_dequantize",
         {values({count}), quantized.codes, quantized.scale_codes, quantized.scale_scales,
          quantized.scale_offset},

@@ -14,3 +14,6 @@ target_link_options(braise_simd INTERFACE -fopenmp)
 target_sources(braise_kernels PRIVATE cpu.cpp)
 target_link_libraries(braise_kernels PRIVATE braise_simd)
 braise_unit_test(cpu_kernels PCH aten SOURCES cpu_kernels_test.cpp USES braise_kernels hwy::hwy)
+
+braise_program(benchmark-kernels PCH aten SOURCES ${PROJECT_SOURCE_DIR}/benchmarks/kernels.cpp USES braise_kernels)
+set_target_properties(benchmark-kernels PROPERTIES EXCLUDE_FROM_ALL ON)

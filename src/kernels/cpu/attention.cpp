@@ -22,13 +22,14 @@ constexpr int64_t kBlockColumns = 64;
 constexpr int64_t kBlockKeys = 16 * kTileRows;
 // Rows of [anything, columns] are a cache line longer than they need be, to spread them over the cache's
 // sets.
-constexpr int64_t kStride = kBlockColumns + 16;
+constexpr int64_t kStride = kBlockColumns + kLineFloats;
 static_assert(kBlockColumns % kTileColumns == 0);
 
 // One key head of one document.
 struct Unit {
   int64_t first_query, queries, first_key, keys;
   int64_t key_head, group;
+  int64_t first_row;  // in KeyCopies
 
   int64_t blocks() const { return divide_up(queries * group, kBlockColumns); }
   int64_t cost() const { return queries * (2 * keys - queries); }
@@ -41,7 +42,8 @@ std::vector<Unit> list_units(const AttentionInputs& inputs) {
     for (int64_t head = 0; head < inputs.key.count; ++head) {
       units.push_back({inputs.query_offsets[i], inputs.query_offsets[i + 1] - inputs.query_offsets[i],
                        inputs.key_offsets[i], inputs.key_offsets[i + 1] - inputs.key_offsets[i], head,
-                       inputs.query.count / inputs.key.count});
+                       inputs.query.count / inputs.key.count,
+                       inputs.key_offsets[i] + head * inputs.key.tokens});
     }
   }
   std::sort(units.begin(), units.end(),
@@ -49,25 +51,64 @@ std::vector<Unit> list_units(const AttentionInputs& inputs) {
   return units;
 }
 
+int64_t oldest_key(const AttentionInputs& inputs, int64_t own_key) {
+  return inputs.window > 0 ? std::max<int64_t>(0, own_key - inputs.window + 1) : 0;
+}
+
 // The length of a head's row in scratch memory.
 int64_t padded_size(const AttentionInputs& inputs) {
   return round_up(inputs.query.size, kTileColumns);
 }
 
+// Keys and values in fp32, with each unit's rows together. Where they lie in the projection's output, a
+// head's rows are far apart and often fall in the same few sets of the cache.
+class KeyCopies {
+ public:
+  KeyCopies(const AttentionInputs& inputs, const std::vector<Unit>& units)
+      : stride_(round_up(inputs.key.size, kLineFloats) | kLineFloats),
+        rows_(inputs.key.tokens * inputs.key.count),
+        copies_(allocate_floats(2 * rows_ * stride_)) {
+    const int64_t size = inputs.key.size;
+    parallel_for(std::ssize(units), row_grain(rows_ * size / std::max<int64_t>(1, std::ssize(units))),
+                 [&](int64_t begin, int64_t end) HWY_ATTR {
+                   for (const Unit& unit : std::span(units).subspan(begin, end - begin)) {
+                     for (int64_t k = oldest_key(inputs, unit.keys - unit.queries); k < unit.keys; ++k) {
+                       widen(key(unit, k), inputs.key.at(unit.first_key + k, unit.key_head), size,
+                             round_up(size, kLanes));
+                       widen(value(unit, k), inputs.value.at(unit.first_key + k, unit.key_head), size,
+                             round_up(size, kLanes));
+                     }
+                   }
+                 });
+  }
+
+  int64_t stride() const { return stride_; }
+  float* key(const Unit& unit, int64_t index) const {
+    return copies_.get() + (unit.first_row + index) * stride_;
+  }
+  float* value(const Unit& unit, int64_t index) const { return key(unit, index) + rows_ * stride_; }
+
+ private:
+  int64_t stride_;  // an odd number of cache lines
+  int64_t rows_;
+  Scratch copies_;
+};
+
 // Works on up to kBlockColumns columns of a unit, against each block of the keys that they see.
 class Block {
  public:
-  Block(const AttentionInputs& inputs, const AttentionOutputs& outputs, const Unit& unit, int64_t index)
+  Block(const AttentionInputs& inputs, const AttentionOutputs& outputs, const KeyCopies& copies,
+        const Unit& unit, int64_t index)
       : inputs_(inputs),
         outputs_(outputs),
+        copies_(copies),
         unit_(unit),
         size_(inputs.query.size),
         padded_(padded_size(inputs)),
         scale_(1 / std::sqrt(static_cast<float>(size_))),
         columns_(std::min(kBlockColumns, unit.queries * unit.group - index * kBlockColumns)),
         width_(round_up(columns_, kTileColumns)),
-        scratch_(allocate_floats(2 * (kBlockColumns + kBlockKeys) * padded_ +
-                                 (3 * padded_ + 2 * kBlockKeys) * kStride)),
+        scratch_(allocate_floats(2 * kBlockColumns * padded_ + (3 * padded_ + 2 * kBlockKeys) * kStride)),
         free_(scratch_.get()) {
     // Columns that only pad the last tile repeat the last real one.
     for (int64_t c = 0; c < width_; ++c) {
@@ -76,7 +117,7 @@ class Block {
       heads_[c] = unit.key_head * unit.group + column % unit.group;
       own_keys_[c] = static_cast<int32_t>(column / unit.group + unit.keys - unit.queries);
     }
-    first_key_ = inputs.window > 0 ? std::max<int64_t>(0, own_keys_[0] - inputs.window + 1) : 0;
+    first_key_ = oldest_key(inputs, own_keys_[0]);
     end_key_ = own_keys_[columns_ - 1] + 1;
     gather(queries_, query_columns_, inputs.query);
     std::fill_n(sums_, padded_ * kStride, 0.0F);
@@ -90,7 +131,7 @@ class Block {
     for (int64_t first = first_key_; first < end_key_; first += kBlockKeys) {
       const int64_t keys = score(first);
       for (int64_t c = 0; c < width_; c += kLanes) soften(keys, c, maxima + c, totals + c);
-      add_to_sums(values_, scores_, keys);
+      add_to_sums(copies_.value(unit_, first), scores_, keys);
     }
     float factors[kBlockColumns];
     for (int64_t c = 0; c < columns_; ++c) {
@@ -118,7 +159,7 @@ class Block {
     }
     for (int64_t first = first_key_; first < end_key_; first += kBlockKeys) {
       const int64_t keys = score(first);
-      dot_columns(score_gradients, values_, incoming_columns, keys, 1);
+      dot_columns(score_gradients, copies_.value(unit_, first), incoming_columns, keys, 1);
       for (int64_t c = 0; c < width_; c += kLanes) {
         const Vector offset = load(offsets + c);
         const Vector mean = load(means + c);
@@ -131,7 +172,7 @@ class Block {
       }
       add_to_keys(value_sums + first * padded_, scores_, incoming, keys, 1);
       add_to_keys(key_sums + first * padded_, score_gradients, queries_, keys, scale_);
-      add_to_sums(keys_, score_gradients, keys);
+      add_to_sums(copies_.key(unit_, first), score_gradients, keys);
     }
     float factors[kBlockColumns];
     std::fill_n(factors, kBlockColumns, scale_);
@@ -169,7 +210,7 @@ class Block {
               .c = out,
               .c_stride = kStride,
               .a = rows,
-              .a_row_stride = padded_,
+              .a_row_stride = copies_.stride(),
               .a_depth_stride = 1,
               .b = columns,
               .b_depth_stride = kStride,
@@ -185,7 +226,7 @@ class Block {
               .c_stride = kStride,
               .a = rows,
               .a_row_stride = 1,
-              .a_depth_stride = padded_,
+              .a_depth_stride = copies_.stride(),
               .b = weights,
               .b_depth_stride = kStride,
               .accumulate = true});
@@ -207,15 +248,10 @@ class Block {
               .alpha = alpha});
   }
 
-  // Fills keys_, values_ and scores_ for the block of keys that starts at `first`. Returns its length.
+  // Fills scores_ for the block of keys that starts at `first`. Returns its length.
   int64_t score(int64_t first) const {
     const int64_t keys = std::min(kBlockKeys, end_key_ - first);
-    for (int64_t k = 0; k < keys; ++k) {
-      const int64_t token = unit_.first_key + first + k;
-      widen(keys_ + k * padded_, inputs_.key.at(token, unit_.key_head), size_, padded_);
-      widen(values_ + k * padded_, inputs_.value.at(token, unit_.key_head), size_, padded_);
-    }
-    dot_columns(scores_, keys_, query_columns_, keys, scale_);
+    dot_columns(scores_, copies_.key(unit_, first), query_columns_, keys, scale_);
 
     // A key after the query has a negative distance, which is beyond any window when read as unsigned.
     const hn::ScalableTag<int32_t> integers;
@@ -255,6 +291,7 @@ class Block {
 
   const AttentionInputs& inputs_;
   const AttentionOutputs& outputs_;
+  const KeyCopies& copies_;
   const Unit& unit_;
   const int64_t size_, padded_;
   const float scale_;
@@ -263,10 +300,8 @@ class Block {
   float* free_;
   float* const queries_ = take(kBlockColumns * padded_);  // [columns, size]
   float* const query_columns_ = take(padded_ * kStride);  // [size, columns]
-  float* const keys_ = take(kBlockKeys * padded_);        // [keys, size]
-  float* const values_ = take(kBlockKeys * padded_);
-  float* const scores_ = take(kBlockKeys * kStride);  // [keys, columns]
-  float* const sums_ = take(padded_ * kStride);       // [size, columns]: the output, or the query's gradient
+  float* const scores_ = take(kBlockKeys * kStride);      // [keys, columns]
+  float* const sums_ = take(padded_ * kStride);  // [size, columns]: the output, or the query's gradient
   int64_t tokens_[kBlockColumns], heads_[kBlockColumns];
   int32_t own_keys_[kBlockColumns];  // Keys are counted from the start of the document.
   int64_t first_key_, end_key_;
@@ -278,12 +313,13 @@ void attention(const AttentionInputs& inputs, const AttentionOutputs& outputs) {
     int64_t block;
   };
   const std::vector<Unit> units = list_units(inputs);
+  const KeyCopies copies(inputs, units);
   std::vector<Task> tasks;
   for (const Unit& unit : units) {
     for (int64_t block = unit.blocks() - 1; block >= 0; --block) tasks.push_back({&unit, block});
   }
   parallel_for(std::ssize(tasks), 1, [&](int64_t i, int64_t) HWY_ATTR {
-    Block(inputs, outputs, *tasks[i].unit, tasks[i].block).forward();
+    Block(inputs, outputs, copies, *tasks[i].unit, tasks[i].block).forward();
   });
 }
 
@@ -299,8 +335,9 @@ void add_shares(const HeadGradients& gradients, const Share& first, const float*
   const Unit& unit = *first.unit;
   const int64_t size = gradients.key.size;
   for (int64_t row = 0; row < 2 * unit.keys; ++row) {
-    const Values to = (row < unit.keys ? gradients.key : gradients.value)
-                          .at(unit.first_key + row % unit.keys, unit.key_head);
+    const bool is_key = row < unit.keys;
+    const Values to = (is_key ? gradients.key : gradients.value)
+                          .at(unit.first_key + (is_key ? row : row - unit.keys), unit.key_head);
     for (int64_t i = 0; i < size; i += kLanes) {
       Vector sum = splat(0);
       for (int64_t share = 0; share < first.count; ++share)
@@ -325,13 +362,15 @@ void attention_backward(const AttentionInputs& inputs, const AttentionOutputs& o
     for (int64_t i = 0; i < count; ++i, floats += 2 * unit.keys * padded)
       shares.push_back({&unit, i, count, floats});
   }
+  const KeyCopies copies(inputs, units);
   const Scratch sums = allocate_floats(floats);
   parallel_for(std::ssize(shares), 1, [&](int64_t i, int64_t) HWY_ATTR {
     const auto& [unit, index, count, offset] = shares[i];
     float* const key_sums = sums.get() + offset;
     std::fill_n(key_sums, 2 * unit->keys * padded, 0.0F);
     for (int64_t block = index; block < unit->blocks(); block += count) {
-      Block(inputs, outputs, *unit, block).backward(gradients, key_sums, key_sums + unit->keys * padded);
+      Block(inputs, outputs, copies, *unit, block)
+          .backward(gradients, key_sums, key_sums + unit->keys * padded);
     }
   });
   parallel_for(std::ssize(shares), 1, [&](int64_t i, int64_t) HWY_ATTR {

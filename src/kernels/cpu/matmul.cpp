@@ -27,7 +27,6 @@ constexpr int64_t kGroupRows = 16 * kTileRows;
 constexpr int64_t kFewRows = 4;
 // Multiply-adds below which a second thread does not pay.
 constexpr int64_t kTaskWork = 1 << 18;
-constexpr int64_t kLineFloats = 16;
 
 template <int kRows>
 HWY_NOINLINE void multiply_strip(const Product& product, int64_t first_row) {
@@ -96,7 +95,12 @@ void pack_panels(float* panels, const Matrix& from) {
     for (int64_t i = 0; i < columns; i += kLineFloats)
       hwy::Prefetch(static_cast<const char*>((later + i).data));
     float* to = panels + k * kWidth;
-    for (int64_t first = 0; first < columns; first += kWidth, to += stride) {
+    int64_t first = 0;
+    for (; first + round_up(kWidth, kLanes) <= columns; first += kWidth, to += stride) {
+#pragma GCC unroll 4
+      for (int64_t i = 0; i < kWidth; i += kLanes) store(load(row + (first + i)), to + i);
+    }
+    for (; first < columns; first += kWidth, to += stride) {
 #pragma GCC unroll 4
       for (int64_t i = 0; i < kWidth; i += kLanes) {
         store(first + i < columns ? load(row, first + i, columns) : splat(0), to + i);
@@ -279,7 +283,11 @@ void multiply(const Product& product) {
 
 void widen(float* to, Values from, int64_t count, int64_t padded) {
   int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) store(load(from + i), to + i);
+  if (from.is_bf16) {
+    for (; i + kLanes <= count; i += kLanes) store(load(from + i), to + i);
+  } else {
+    for (; i + kLanes <= count; i += kLanes) store(load(from.floats() + i), to + i);
+  }
   for (; i < padded; i += kLanes) store(i < count ? load_part(from + i, count - i) : splat(0), to + i);
 }
 

@@ -130,7 +130,14 @@ void adamw(const AdamArrays& arrays, const AdamFactors& factors, float clip) {
 // Not vectorized, so that a seed gives the same weights on every instruction set.
 void fill_normal(float* values, int64_t count, uint64_t key, int64_t first, float stddev) {
   parallel_for(count, 1 << 14, [=](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) values[i] = stddev * random_normal(key, first + i);
+    // The two values of a word share their logarithm and their angle.
+    for (int64_t word = (first + begin) / 2; 2 * word < first + end; ++word) {
+      const float even = random_normal(key, 2 * static_cast<uint64_t>(word));
+      const float odd = random_normal(key, 2 * static_cast<uint64_t>(word) + 1);
+      const int64_t i = 2 * word - first;
+      if (i >= begin) values[i] = stddev * even;
+      if (i + 1 < end) values[i + 1] = stddev * odd;
+    }
   });
 }
 

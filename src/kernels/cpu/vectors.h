@@ -29,6 +29,7 @@ inline constexpr hn::ScalableTag<float> kFloats;
 inline constexpr hn::Rebind<hwy::bfloat16_t, hn::ScalableTag<float>> kBf16s;
 inline constexpr hn::ScalableTag<uint32_t> kWords;
 inline constexpr int64_t kLanes = hn::MaxLanes(kFloats);
+inline constexpr int64_t kLineFloats = 16;  // in a cache line
 using Vector = hn::Vec<hn::ScalableTag<float>>;
 
 // Element-wise work is dealt to threads in runs of about this many values.
@@ -58,13 +59,12 @@ HWY_INLINE void store(Vector vector, Values to) {
   hn::StoreU(hn::DemoteTo(kBf16s, vector), kBf16s, static_cast<hwy::bfloat16_t*>(to.data));
 }
 
-[[gnu::cold]] HWY_NOINLINE inline Vector load_part(Values from, int64_t count) {
-  float padded[kLanes] = {};
-  std::memcpy(padded, from.data, count * (from.is_bf16 ? 2 : 4));
-  return load(Values{padded, from.is_bf16});
+HWY_NOINLINE inline Vector load_part(Values from, int64_t count) {
+  if (!from.is_bf16) return hn::LoadN(kFloats, from.floats(), count);
+  return hn::PromoteTo(kFloats, hn::LoadN(kBf16s, static_cast<const hwy::bfloat16_t*>(from.data), count));
 }
 
-[[gnu::cold]] HWY_NOINLINE inline void store_part(Vector vector, Values to, int64_t count) {
+HWY_NOINLINE inline void store_part(Vector vector, Values to, int64_t count) {
   float padded[kLanes];
   store(vector, Values{padded, to.is_bf16});
   std::memcpy(to.data, padded, count * (to.is_bf16 ? 2 : 4));
