@@ -8,11 +8,19 @@
 // Per-element arithmetic that CPU and CUDA kernels share, so that it is tested on every machine.
 namespace braise {
 
+// The two uniform values in a word: one in (0, 1], and an angle.
+BRAISE_SHARED float normal_uniform(uint64_t word) {
+  return static_cast<float>((word >> 40) + 1) * 0x1p-24F;
+}
+BRAISE_SHARED float normal_angle(uint64_t word) {
+  return static_cast<float>(word & 0xffffff) * (0x1p-24F * 6.2831853F);
+}
+
 // A standard normal value (Box-Muller). Each word gives the values at positions 2k and 2k + 1.
 BRAISE_SHARED float random_normal(uint64_t key, uint64_t position) {
   const uint64_t word = random_word(key, position / 2);
-  const float radius = sqrtf(-2.0F * logf(static_cast<float>((word >> 40) + 1) * 0x1p-24F));
-  const float angle = static_cast<float>(word & 0xffffff) * (0x1p-24F * 6.2831853F);
+  const float radius = sqrtf(-2.0F * logf(normal_uniform(word)));
+  const float angle = normal_angle(word);
   return radius * (position % 2 == 0 ? cosf(angle) : sinf(angle));
 }
 

@@ -9,6 +9,9 @@
 #define HWY_TARGET_INCLUDE "kernels/cpu/parameters.cpp"
 #include <hwy/foreach_target.h>
 
+// Headers from here on are included once for each instruction set.
+#include <hwy/contrib/math/math-inl.h>
+
 #include "kernels/cpu/vectors.h"
 #include "kernels/nf4_tables.h"
 
@@ -69,6 +72,40 @@ void adamw(const AdamArrays& arrays, const AdamFactors& factors, float clip) {
                [&](int64_t begin, int64_t end) HWY_ATTR { adamw_run(arrays, factors, clip, begin, end); });
 }
 
+constexpr int64_t kNormalWords = 64;
+
+// random_normal for both positions of each of kNormalWords words.
+void normal_pairs(float* values, uint64_t key, int64_t first_word, float stddev) {
+  float uniforms[kNormalWords];
+  float angles[kNormalWords];
+  for (int64_t i = 0; i < kNormalWords; ++i) {
+    const uint64_t word = random_word(key, first_word + i);
+    uniforms[i] = normal_uniform(word);
+    angles[i] = normal_angle(word);
+  }
+  for (int64_t i = 0; i < kNormalWords; i += kLanes) {
+    const Vector radius = hn::Sqrt(splat(-2) * hn::Log(kFloats, load(uniforms + i)));
+    Vector sine;
+    Vector cosine;
+    hn::SinCos(kFloats, load(angles + i), sine, cosine);
+    hn::StoreInterleaved2(radius * cosine * splat(stddev), radius * sine * splat(stddev), kFloats,
+                          values + 2 * i);
+  }
+}
+
+void fill_normal(float* values, int64_t count, uint64_t key, int64_t first, float stddev) {
+  parallel_for(count, kGrain, [&](int64_t begin, int64_t end) HWY_ATTR {
+    float drawn[2 * kNormalWords];
+    for (int64_t i = begin; i < end;) {
+      const int64_t skipped = (first + i) % 2;
+      const int64_t taken = std::min(2 * kNormalWords - skipped, end - i);
+      normal_pairs(drawn, key, (first + i) / 2, stddev);
+      std::copy_n(drawn + skipped, taken, values + i);
+      i += taken;
+    }
+  });
+}
+
 // The two levels that each byte of codes stands for.
 constexpr auto kLevelPairs = [] {
   std::array<std::array<float, 2>, 256> pairs{};
@@ -127,18 +164,8 @@ void adamw(const AdamArrays& arrays, const AdamFactors& factors, float clip) {
   BRAISE_DISPATCH(adamw, arrays, factors, clip);
 }
 
-// Not vectorized, so that a seed gives the same weights on every instruction set.
 void fill_normal(float* values, int64_t count, uint64_t key, int64_t first, float stddev) {
-  parallel_for(count, 1 << 14, [=](int64_t begin, int64_t end) {
-    // The two values of a word share their logarithm and their angle.
-    for (int64_t word = (first + begin) / 2; 2 * word < first + end; ++word) {
-      const float even = random_normal(key, 2 * static_cast<uint64_t>(word));
-      const float odd = random_normal(key, 2 * static_cast<uint64_t>(word) + 1);
-      const int64_t i = 2 * word - first;
-      if (i >= begin) values[i] = stddev * even;
-      if (i + 1 < end) values[i + 1] = stddev * odd;
-    }
-  });
+  BRAISE_DISPATCH(fill_normal, values, count, key, first, stddev);
 }
 
 void nf4_dequantize(Values out, int64_t count, const Nf4Arrays& quantized) {
