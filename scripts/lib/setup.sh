@@ -183,9 +183,6 @@ braise_run_ninja_quietly() {
 braise_build_quietly() {
   braise_need_product
   # Somebody else's installation, built by its owner.
-  [[ -w $BRAISE_ROOT/build || ! -x $BRAISE_ROOT/build/bin/braise ]] || return 0gured &&
-    [[ $("$BRAISE_ENV/bin/ninja" -C "$BRAISE_ROOT/build" -n 2>&1 </dev/null) == *"no work to do"* ]]; then
-    return
-  fi
+  [[ -w $BRAISE_ROOT/build || ! -x $BRAISE_ROOT/build/bin/braise ]] || return 0
   braise_locked "$BRAISE_ROOT/build/.lock" braise_run_ninja_quietly
 }
