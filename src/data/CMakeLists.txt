@@ -1,4 +1,3 @@
-braise_library(hub PCH core SOURCES hub.cpp USES braise_base)
 
 find_package(Arrow REQUIRED)
 find_package(Parquet REQUIRED)
@@ -18,3 +17,6 @@ target_link_libraries(braise-arrow PRIVATE Arrow::arrow_shared Parquet::parquet_
 set_target_properties(braise-arrow PROPERTIES PREFIX "" CXX_VISIBILITY_PRESET hidden
   LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
 add_dependencies(braise_data braise-arrow)
+find_package(CURL REQUIRED)
+find_package(OpenSSL REQUIRED)
+braise_library(hub PCH core SOURCES hub.cpp hub_client.cpp USES braise_base CURL::libcurl OpenSSL::Crypto)

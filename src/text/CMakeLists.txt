@@ -1,1 +1,24 @@
-braise_library(text PCH core SOURCES text_model.cpp USES braise_base)
+find_path(PCRE2_INCLUDE_DIR pcre2.h REQUIRED)
+find_library(PCRE2_LIBRARY pcre2-8 REQUIRED)
+find_package(utf8proc REQUIRED)
+
+braise_library(text PCH core
+  SOURCES bpe.cpp chat.cpp pattern.cpp pipeline.cpp text_files.cpp text_model.cpp tokenizer.cpp tokenizer_file.cpp
+          unicode.cpp jinja/filters.cpp jinja/operators.cpp jinja/syntax.cpp jinja/template.cpp jinja/value.cpp
+  USES braise_base ${PCRE2_LIBRARY} utf8proc::utf8proc)
+target_include_directories(braise_text SYSTEM PRIVATE ${PCRE2_INCLUDE_DIR})
+
+# Programs that only the tests run. scripts/fuzz builds the fuzzers with libFuzzer; here they replay files.
+if(BRAISE_TESTS)
+  set(tests ${PROJECT_SOURCE_DIR}/tests)
+  braise_program(text-driver PCH core SOURCES ${tests}/text/driver.cpp USES braise_text braise_hub)
+  add_library(fuzz_replay OBJECT EXCLUDE_FROM_ALL ${tests}/fuzz/replay.cpp)
+  foreach(reader tokenizer template safetensors)
+    braise_program(replay-${reader} PCH core SOURCES ${tests}/fuzz/${reader}_fuzzer.cpp
+      USES fuzz_replay braise_text braise_formats)
+  endforeach()
+  foreach(program text-driver replay-tokenizer replay-template replay-safetensors)
+    set_target_properties(${program} PROPERTIES EXCLUDE_FROM_ALL ON)
+    add_dependencies(unit-tests ${program})
+  endforeach()
+endif()

@@ -1,0 +1,229 @@
+#include "text/bpe.h"
+
+#include <algorithm>
+#include <atomic>
+#include <bit>
+#include <functional>
+
+#include "base/error.h"
+#include "text/unicode.h"
+
+namespace braise {
+namespace {
+
+constexpr std::string_view kSpaceMark = "▁";
+
+struct alignas(64) CachedWord {
+  uint32_t serial = 0;
+  uint8_t length = 0;
+  uint8_t count = 0;
+  std::array<char, 26> word{};
+  std::array<int32_t, 8> ids{};
+};
+constexpr size_t kCachedWords = size_t{1} << 15;  // 2 MB a thread.
+
+uint32_t next_serial() {
+  static std::atomic<uint32_t> serial = 0;
+  return ++serial;
+}
+
+uint64_t pair_key(int32_t left, int32_t right) {
+  return static_cast<uint64_t>(left) << 32 | static_cast<uint32_t>(right);
+}
+
+void check_model(const Json& model) {
+  if (!model.is_object()) refuse("there is no `model`, so this is not a tokenizer.json");
+  if (const Json& type = member(model, "type"); !type.is_null() && text_member(model, "type") != "BPE") {
+    refuse("the model {:.100} is not supported; only BPE is", json_text(type));
+  }
+  for (const char* key : {"dropout", "continuing_subword_prefix", "end_of_word_suffix"}) {
+    const Json& value = member(model, key);
+    if (!value.is_null() && value != "" && value != 0) {
+      refuse("model.{} is {:.100}, which is not supported", key, json_text(value));
+    }
+  }
+  if (!member(model, "vocab").is_null())
+    refuse("model.vocab must map each token to its id; only BPE is supported");
+}
+
+}  // namespace
+
+Bpe::Bpe(const TokenizerFile& file, bool byte_level) : byte_level_(byte_level), serial_(next_serial()) {
+  const Json& model = member(file.settings, "model");
+  check_model(model);
+  fuse_unknown_ = flag_member(model, "fuse_unk");
+  ignore_merges_ = flag_member(model, "ignore_merges");
+  if (file.vocabulary.empty()) refuse("model.vocab is empty");
+
+  tokens_.resize(
+      std::ranges::max_element(file.vocabulary, {}, &std::pair<std::string, int32_t>::second)->second + 1);
+  ids_.reserve(file.vocabulary.size());
+  for (const auto& [token, id] : file.vocabulary) {
+    if (!tokens_[id].empty()) refuse("model.vocab gives the id {} to two tokens", id);
+    tokens_[id] = token;
+    ids_[tokens_[id]] = id;
+  }
+
+  const bool byte_fallback = flag_member(model, "byte_fallback");
+  for (int byte = 0; byte < 256; ++byte) {
+    fallback_ids_[byte] = byte_fallback ? find(fmt::format("<0x{:02X}>", byte)).value_or(-1) : -1;
+  }
+  if (!member(model, "unk_token").is_null()) {
+    unknown_id_ = find(text_member(model, "unk_token")).value_or(-1);  // An error only once it is needed.
+  }
+  cuts_at_spaces_ =
+      !byte_level && !ignore_merges_ && find(kSpaceMark) && std::ranges::min(fallback_ids_) >= 0;
+  read_merges(file);
+}
+
+void Bpe::read_merges(const TokenizerFile& file) {
+  merges_.resize(std::bit_ceil(2 * file.merges.size() + 1));
+  uint32_t rank = 0;
+  const auto id_of = [&](const std::string& token) {
+    const std::optional<int32_t> id = find(token);
+    if (!id)
+      refuse("entry {} of model.merges needs the token {:?}, which model.vocab lacks", rank + 1, token);
+    return *id;
+  };
+  for (const auto& [left, right] : file.merges) {
+    const int32_t left_id = id_of(left);
+    const int32_t right_id = id_of(right);
+    merges_[merge_slot(left_id, right_id)] = {pair_key(left_id, right_id), rank, id_of(left + right)};
+    if (right.starts_with(kSpaceMark) && !left.ends_with(kSpaceMark)) cuts_at_spaces_ = false;
+    ++rank;
+  }
+}
+
+// The pair's slot, or the free one where it would go.
+size_t Bpe::merge_slot(int32_t left, int32_t right) const {
+  const uint64_t pair = pair_key(left, right);
+  const size_t mask = merges_.size() - 1;
+  size_t slot = (pair * 0x9e3779b97f4a7c15ULL >> 36) & mask;
+  while (merges_[slot].pair != pair && merges_[slot].pair != kNoPair) slot = (slot + 1) & mask;
+  return slot;
+}
+
+std::optional<int32_t> Bpe::find(std::string_view token) const {
+  const auto found = ids_.find(token);
+  return found == ids_.end() ? std::nullopt : std::optional(found->second);
+}
+
+void Bpe::encode(std::string_view word, std::vector<int32_t>& ids) const {
+  while (cuts_at_spaces_) {
+    size_t cut = 0;
+    while (word.substr(cut).starts_with(kSpaceMark)) cut += kSpaceMark.size();
+    cut = word.find(kSpaceMark, cut);
+    if (cut == std::string_view::npos) break;
+    encode_cached(word.substr(0, cut), ids);
+    word.remove_prefix(cut);
+  }
+  encode_cached(word, ids);
+}
+
+void Bpe::encode_cached(std::string_view word, std::vector<int32_t>& ids) const {
+  if (word.size() > sizeof(CachedWord::word)) {
+    encode_anew(word, ids);
+    return;
+  }
+  thread_local std::vector<CachedWord> cache(kCachedWords);
+  CachedWord& entry = cache[std::hash<std::string_view>()(word) % kCachedWords];
+  if (entry.serial == serial_ && word == std::string_view(entry.word.data(), entry.length)) {
+    for (size_t at = 0; at < entry.count; ++at) ids.push_back(entry.ids[at]);
+    return;
+  }
+  const size_t first = ids.size();
+  encode_anew(word, ids);
+  if (ids.size() - first > entry.ids.size()) return;
+  entry.serial = serial_;
+  entry.length = word.size();
+  entry.count = ids.size() - first;
+  std::ranges::copy(word, entry.word.begin());
+  std::copy(ids.begin() + first, ids.end(), entry.ids.begin());
+}
+
+void Bpe::encode_anew(std::string_view word, std::vector<int32_t>& ids) const {
+  std::string spelled;
+  if (byte_level_) {
+    append_byte_characters(spelled, word);
+    word = spelled;
+  }
+  if (const std::optional<int32_t> whole = ignore_merges_ ? find(word) : std::nullopt) {
+    ids.push_back(*whole);
+    return;
+  }
+  const size_t first = ids.size();
+  append_characters(word, ids);
+  if (merges_.size() > 1) apply_merges(ids, first);
+}
+
+// As in `tokenizers`, a character that has no token, no fallback and no unknown token is dropped.
+void Bpe::append_characters(std::string_view word, std::vector<int32_t>& ids) const {
+  const auto fallback = [&](char byte) { return fallback_ids_[static_cast<unsigned char>(byte)]; };
+  bool unknown_waits = false;
+  for (size_t at = 0; at < word.size(); at += character_length(word[at])) {
+    const std::string_view character = word.substr(at, character_length(word[at]));
+    if (const std::optional<int32_t> id = find(character)) {
+      if (std::exchange(unknown_waits, false)) ids.push_back(*unknown_id_);
+      ids.push_back(*id);
+    } else if (std::ranges::all_of(character, [&](char byte) { return fallback(byte) >= 0; })) {
+      for (const char byte : character) ids.push_back(fallback(byte));
+    } else if (unknown_id_) {
+      if (*unknown_id_ < 0)
+        refuse("the tokenizer has no token for {:?}, and its unk_token has no id", character);
+      if (std::exchange(unknown_waits, true) && !fuse_unknown_) ids.push_back(*unknown_id_);
+    }
+  }
+  if (unknown_waits) ids.push_back(*unknown_id_);
+}
+
+// Merges ids[first...] in place: always the best-ranked pair, and of equals the leftmost. The symbols form a
+// linked list, and a heap holds the pairs on offer, some of them out of date.
+void Bpe::apply_merges(std::vector<int32_t>& ids, size_t first) const {
+  constexpr int32_t kGone = -1;
+  struct Links {
+    int32_t previous;
+    int32_t next;
+  };
+  struct Offer {
+    uint64_t order;  // Rank, then position.
+    int32_t id;
+  };
+  thread_local std::vector<Links> links;
+  thread_local std::vector<Offer> offers;
+  int32_t* const symbols = ids.data() + first;
+  const auto count = static_cast<int32_t>(ids.size() - first);
+
+  const auto merge_at = [&](int32_t at) -> const Merge* {
+    if (at < 0 || symbols[at] == kGone || links[at].next == count) return nullptr;
+    const Merge& merge = merges_[merge_slot(symbols[at], symbols[links[at].next])];
+    return merge.pair == kNoPair ? nullptr : &merge;
+  };
+  const auto offer_at = [&](int32_t at) {
+    if (const Merge* merge = merge_at(at)) {
+      offers.push_back({uint64_t{merge->rank} << 32 | static_cast<uint32_t>(at), merge->id});
+      std::ranges::push_heap(offers, std::greater(), &Offer::order);
+    }
+  };
+
+  links.resize(count);
+  for (int32_t at = 0; at < count; ++at) links[at] = {at - 1, at + 1};
+  for (int32_t at = 0; at < count; ++at) offer_at(at);
+  while (!offers.empty()) {
+    std::ranges::pop_heap(offers, std::greater(), &Offer::order);
+    const Offer best = offers.back();
+    offers.pop_back();
+    const auto at = static_cast<int32_t>(best.order & 0xffffffff);
+    const Merge* merge = merge_at(at);
+    if (merge == nullptr || merge->id != best.id) continue;
+    const int32_t right = links[at].next;
+    symbols[at] = best.id;
+    symbols[right] = kGone;
+    links[at].next = links[right].next;
+    if (links[at].next < count) links[links[at].next].previous = at;
+    offer_at(links[at].previous);
+    offer_at(at);
+  }
+  ids.erase(std::remove(ids.begin() + first, ids.end(), kGone), ids.end());
+}
+
+}  // namespace braise

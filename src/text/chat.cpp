@@ -1,0 +1,128 @@
+#include "text/chat.h"
+
+#include "base/error.h"
+#include "text/tokenizer_file.h"
+
+namespace braise {
+namespace {
+
+constexpr size_t kNowhere = std::string::npos;
+
+bool is_answer(const Json& message) {
+  return member(message, "role") == "assistant";
+}
+
+size_t common_prefix(std::string_view a, std::string_view b) {
+  size_t length = std::ranges::mismatch(a, b).in1 - a.begin();
+  while (length > 0 && length < a.size() && (a[length] & 0xc0) == 0x80) --length;
+  return length;
+}
+
+// The turns are in order, and hold all of the assistant's text and none of anyone else's.
+bool are_consistent(const std::vector<ByteRange>& turns, std::string_view origins) {
+  const auto holds = [&](size_t begin, size_t end, char origin) {
+    return origins.substr(begin, end - begin).find(origin) != kNowhere;
+  };
+  size_t covered = 0;
+  for (const ByteRange& turn : turns) {
+    if (turn.begin < covered || turn.end <= turn.begin) return false;
+    if (holds(covered, turn.begin, kFromAssistant) || holds(turn.begin, turn.end, kFromOthers)) return false;
+    covered = turn.end;
+  }
+  return !holds(covered, origins.size(), kFromAssistant);
+}
+
+// Leaves out the header, and the white space after the terminator. Where a template ends a turn with white
+// space alone, that is the terminator.
+ByteRange answer_in(const MarkedText& text, ByteRange turn, std::string_view header) {
+  const std::string_view bytes = std::string_view(text.bytes).substr(turn.begin, turn.end - turn.begin);
+  const std::string_view origins = std::string_view(text.origins).substr(turn.begin, bytes.size());
+  const size_t begin = common_prefix(bytes.substr(0, origins.find_first_not_of(kFromTemplate)), header);
+  const size_t text_end = std::max(begin, origins.find_last_not_of(kFromTemplate) + 1);
+  const size_t end = skip_backward(bytes, bytes.size());
+  return {turn.begin + begin, end > text_end ? turn.begin + end : turn.end};
+}
+
+}  // namespace
+
+ChatFormat::ChatFormat(jinja::Template chat_template, jinja::Globals globals)
+    : template_(std::move(chat_template)), globals_(std::move(globals)) {
+  study_sample();
+}
+
+void ChatFormat::study_sample() {
+  Json messages = Json::array({{{"role", "user"}, {"content", "Question"}}});
+  const MarkedText bare = template_.render(messages, nullptr, false, globals_).text;
+  const MarkedText prompt = template_.render(messages, nullptr, true, globals_).text;
+  messages.push_back({{"role", "assistant"}, {"content", "Answer"}});
+  const jinja::Rendering whole = template_.render(messages, nullptr, false, globals_);
+
+  const std::string_view bytes = whole.text.bytes;
+  const size_t answer = whole.text.origins.find(kFromAssistant);
+  const size_t after_question = whole.text.origins.rfind(kFromOthers, answer) + 1;
+  if (answer == kNowhere || after_question == 0) {
+    refuse("{}: the template leaves out the text of messages whose `content` is a string",
+           template_.origin());
+  }
+  const size_t after_answer = whole.text.origins.rfind(kFromAssistant) + 1;
+  ending_ = MarkedText(bytes.substr(after_answer));
+
+  const size_t turn = find_turns(whole, messages, nullptr).front().begin;
+  size_t header_end = answer;
+  if (prompt.bytes != bare.bytes) {
+    const std::string_view tail =
+        std::string_view(prompt.bytes).substr(prompt.origins.rfind(kFromOthers) + 1);
+    header_end = after_question + common_prefix(bytes.substr(after_question, answer - after_question), tail);
+  } else {
+    // With no generation prompt to go by, all is header but the space that belongs to the first word.
+    while (header_end > turn && bytes[header_end - 1] == ' ') --header_end;
+  }
+  if (header_end > turn) header_ = bytes.substr(turn, header_end - turn);
+}
+
+// The template's own word comes first, then what its loop wrote for each message. Neither searches the text
+// for an answer, nor needs a shorter chat to render as a prefix of the longer one.
+std::vector<ByteRange> ChatFormat::find_turns(const jinja::Rendering& whole, const Json& messages,
+                                              const Json& tools) const {
+  const std::string& origins = whole.text.origins;
+  if (!whole.generations.empty() && are_consistent(whole.generations, origins)) return whole.generations;
+  std::vector<ByteRange> turns;
+  for (size_t at = 0; at < messages.size(); ++at) {
+    if (is_answer(messages[at])) turns.push_back(whole.passes[at]);
+  }
+  if (are_consistent(turns, origins)) return turns;
+  turns = turns_by_prefixes(whole.text, messages, tools);
+  if (are_consistent(turns, origins)) return turns;
+  refuse(
+      "{}: cannot tell which part of this chat the assistant writes; in the template, put {{% generation %}} "
+      "and {{% endgeneration %}} around the assistant's text and its terminator",
+      template_.origin());
+}
+
+// For templates that copy the messages or count through them: a turn is what its message adds.
+std::vector<ByteRange> ChatFormat::turns_by_prefixes(const MarkedText& whole, const Json& messages,
+                                                     const Json& tools) const {
+  Json head = Json::array();
+  const auto shared_length = [&] {
+    return head.empty()
+               ? 0
+               : common_prefix(whole.bytes, template_.render(head, tools, false, globals_).text.bytes);
+  };
+  std::vector<ByteRange> turns;
+  for (const Json& message : messages) {
+    if (is_answer(message)) turns.push_back({shared_length(), 0});
+    head.push_back(message);
+    if (is_answer(message)) turns.back().end = shared_length();
+  }
+  return turns;
+}
+
+RenderedChat ChatFormat::render(const Json& messages, const Json& tools, bool add_generation_prompt) const {
+  if (!messages.is_array() || messages.empty()) refuse("a chat must be a list of at least one message");
+  jinja::Rendering whole = template_.render(messages, tools, add_generation_prompt, globals_);
+  std::vector<ByteRange> answers = find_turns(whole, messages, tools);
+  for (ByteRange& answer : answers) answer = answer_in(whole.text, answer, header_);
+  return {std::move(whole.text), std::move(answers)};
+}
+
+}  // namespace braise

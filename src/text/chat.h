@@ -1,0 +1,40 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "text/jinja/template.h"
+
+namespace braise {
+
+struct RenderedChat {
+  MarkedText text;
+  // What the model writes in each assistant turn: from after the header to the end of the terminator.
+  std::vector<ByteRange> answers;
+};
+
+// A chat template, and what rendering a sample chat shows about its turns.
+class ChatFormat {
+ public:
+  ChatFormat(jinja::Template chat_template, jinja::Globals globals);
+
+  // What follows the text of a chat's last answer, such as "<|im_end|>\n".
+  const MarkedText& ending() const { return ending_; }
+
+  // Safe to call from several threads. Refuses a chat whose answers it cannot locate.
+  RenderedChat render(const Json& messages, const Json& tools, bool add_generation_prompt) const;
+
+ private:
+  void study_sample();
+  std::vector<ByteRange> find_turns(const jinja::Rendering& whole, const Json& messages,
+                                    const Json& tools) const;
+  std::vector<ByteRange> turns_by_prefixes(const MarkedText& whole, const Json& messages,
+                                           const Json& tools) const;
+
+  jinja::Template template_;
+  jinja::Globals globals_;
+  std::string header_;  // What opens an assistant turn and is part of the prompt.
+  MarkedText ending_;
+};
+
+}  // namespace braise

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "text/jinja/value.h"
+
+// The operators, filters, tests and methods of the template language. Each refuses a name that it lacks.
+namespace braise::jinja {
+
+struct Arguments {
+  Values positional;
+  std::vector<std::pair<std::string_view, Value>> named;
+
+  // The argument at this position or of this name, else `otherwise`.
+  Value get(size_t position, std::string_view name, Value otherwise = {}) const;
+  // Refuses arguments other than these, so that none is ignored.
+  void allow(std::string_view function, const std::vector<std::string_view>& names) const;
+};
+
+Value apply_operator(std::string_view symbol, const Value& left, const Value& right);
+Value get_attribute(const Value& object, std::string_view name);
+Value get_item(const Value& object, const Value& index);
+Value get_slice(const Value& object, const Value& start, const Value& stop, const Value& step);
+Value make_range(const Arguments& arguments);
+Value call_method(const Value& object, std::string_view name, const Arguments& arguments);
+
+Value apply_filter(std::string_view name, const Value& operand, const Arguments& arguments);
+bool apply_test(std::string_view name, const Value& operand, const Arguments& arguments);
+
+}  // namespace braise::jinja

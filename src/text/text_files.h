@@ -1,0 +1,32 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "base/files.h"
+#include "base/json.h"
+
+namespace braise {
+
+// What a Hugging Face folder says about text, read but not yet understood.
+struct TextFiles {
+  struct ChatTemplate {
+    std::string source;
+    std::string origin;
+  };
+
+  fs::path folder;
+  std::string tokenizer;  // The text of tokenizer.json.
+  // Each is an empty object if its file is missing.
+  Json tokenizer_config;  // With what special_tokens_map.json adds.
+  Json generation_config;
+  Json model_config;
+  std::map<std::string, ChatTemplate> chat_templates;  // By name: "default", "tool_use".
+};
+
+TextFiles read_text_files(const fs::path& folder);
+
+// The files of the `bytes` tokenizer.
+TextFiles bytes_text_files();
+
+}  // namespace braise

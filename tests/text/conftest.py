@@ -1,0 +1,8 @@
+import pytest
+from support.text import Driver
+
+
+@pytest.fixture
+def driver():
+    with Driver() as running:
+        yield running
