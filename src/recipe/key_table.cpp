@@ -5,6 +5,7 @@ namespace {
 
 // Far above any real run, and low enough that products of two counts do not overflow.
 constexpr double kLargestCount = 2e9;
+constexpr double kMostRanks = 1 << 16;
 constexpr double kLongestRow = 1 << 24;
 
 constexpr Domain kBool{Type::kBool};
@@ -12,6 +13,7 @@ constexpr Domain kText{Type::kText};
 constexpr Domain kTexts{Type::kTexts};
 constexpr Domain kAnything{Type::kAnything};
 constexpr Domain kCount{Type::kInteger, "", 1, kLargestCount};
+constexpr Domain kRanks{Type::kInteger, "", 1, kMostRanks};
 constexpr Domain kCountOrZero{Type::kInteger, "", 0, kLargestCount};
 constexpr Domain kCountOrMinusOne{Type::kInteger, "", -1, kLargestCount};
 constexpr Domain kPositive{.type = Type::kNumber, .minimum = 0, .open_minimum = true};
@@ -56,8 +58,8 @@ constexpr Key kRun[] = {
 };
 
 constexpr Key kTrainer[] = {
-  {"devices", {Type::kInteger, "auto", 1, kLargestCount}, "1", "Processes on each node; `auto` is 1"},
-  {"num_nodes", kCount, "1", "Nodes"},
+  {"devices", {Type::kInteger, "auto", 1, kMostRanks}, "1", "Processes on each node. `auto`: one for each visible GPU, or 1 on a CPU"},
+  {"num_nodes", kRanks, "1", "Nodes. More than one can be checked with `--dry-run`, but not yet started"},
   {"accelerator", words("auto|cpu|gpu"), "auto", "`auto` takes a GPU if there is one"},
   {"precision", kPrecision, "auto", "Of the arithmetic; master weights are fp32. `auto`: bf16 on a GPU, 32 on a CPU"},
   {"deterministic", kBool, "false", "Bit-exact on a GPU too, at some cost in speed"},
@@ -159,8 +161,8 @@ constexpr Key kData[] = {
 
 constexpr Key kOptimizer[] = {
   {"seed", {Type::kInteger, "", 0}, "12345", "Of the random start, the data order and dropout"},
-  {"train_batch_size", kCount, "2", "Rows in one forward and backward pass"},
-  {"global_batch_size", kCount, "", "Rows in one step; gradients accumulate. Unset: `train_batch_size` x `trainer.accumulate_grad_batches`"},
+  {"train_batch_size", kCount, "2", "Rows in one forward and backward pass of a data-parallel rank"},
+  {"global_batch_size", kCount, "", "Rows in one step; gradients accumulate. Unset: `train_batch_size` x the data-parallel size x `trainer.accumulate_grad_batches`"},
   {"val_batch_size", kCount, "1", "Rows in one validation batch"},
   {"grad_clip", kNotNegative, "1.0", "Largest L2 norm of the gradient; 0: no clipping"},
   {"lr_decay_iters", kCountOrMinusOne, "", "Length of the schedule in steps. Unset, 0 or -1: as long as the run"},
@@ -184,15 +186,16 @@ constexpr Key kCompute[] = {
   {"offload_activations", kBool, "false", "Keep saved activations in host memory"},
   {"activation_loading_horizon", kCount, "2", "With offload: layers whose activations may be on the device at once"},
   {"fused_kernels", kBool, "true", "False runs every operation as plain ATen code"},
-  {"tensor_model_parallel_degree", kCount, "1", "Devices that share each matrix"},
-  {"pipeline_model_parallel_degree", kCount, "1", "Pipeline stages"},
-  {"context_parallel_degree", kCount, "1", "Devices that share each row"},
-  {"expert_model_parallel_degree", kCount, "1", "Devices that share the experts"},
-  {"shard_degree", kCount, "", "Devices that share the weights and optimizer state"},
-  {"sequence_parallel", kBool, "", "Only under tensor parallelism", kNoEffect},
-  {"sharding_strategy", words("no_shard|shard_grad_op|hybrid_shard|_hybrid_shard_zero2|full_shard"), "", "All are the same on one device", kNoEffect},
+  {"tensor_model_parallel_degree", kRanks, "1", "Devices that share each matrix"},
+  {"sequence_parallel", kBool, "true", "Under tensor parallelism, share out norms and residuals too"},
+  {"pipeline_model_parallel_degree", kRanks, "1", "Pipeline stages"},
+  {"context_parallel_degree", kRanks, "1", "Devices that share each row"},
+  {"expert_model_parallel_degree", kRanks, "1", "Devices that share the experts"},
+  {"sharding_strategy", words("no_shard|shard_grad_op|hybrid_shard|_hybrid_shard_zero2|full_shard"), "hybrid_shard", "What a shard group divides. `full_shard`, `hybrid_shard`: weights, gradients and optimizer state. `shard_grad_op`, `_hybrid_shard_zero2`: the last two"},
+  {"shard_degree", kRanks, "", "Devices in a shard group. Unset: all data- and context-parallel ones; for the hybrid strategies, the largest divisor of that up to 8"},
+  {"distributed_optimizer", kBool, "false", "With `no_shard`, divide the optimizer state alone"},
+  {"forward_prefetch", kBool, "true", "Gather the next layer's weights while this one computes"},
   {"fsdp", kBool, "", "Upstream's FSDP tuning", kNoEffect},
-  {"forward_prefetch", kBool, "", "Upstream's FSDP tuning", kNoEffect},
   {"backward_fetch_policy", words("backward_pre|backward_post"), "", "Upstream's FSDP tuning", kNoEffect},
   {"limit_all_gathers", kBool, "", "Upstream's FSDP tuning", kNoEffect},
   {"use_orig_param", kBool, "", "Upstream's FSDP tuning", kNoEffect},

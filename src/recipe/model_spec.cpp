@@ -4,6 +4,7 @@
 #include "base/strings.h"
 #include "formats/model_folder.h"
 #include "job/tensors.h"
+#include "recipe/secrets.h"
 
 namespace braise {
 namespace {
@@ -27,13 +28,11 @@ constexpr Dimension kDimensions[] = {{"model.num_hidden_layers", &Architecture::
                                      {"model.vocab_size", &Architecture::vocab}};
 
 std::string access_token(const Settings& settings) {
-  // One of upstream's recipes spells "no token" as None.
+  // One of upstream's recipes spells "no token" as None, and a recipe that `config` printed has the mask.
   std::string token = settings.text("model.hf_access_token");
-  if (!token.empty() && token != "None") return token;
-  const Json variables = settings.value("env_vars");
-  return variables.contains("HF_TOKEN") && variables["HF_TOKEN"].is_string()
-             ? variables["HF_TOKEN"].get<std::string>()
-             : "";
+  if (!token.empty() && token != "None" && token != kMask) return token;
+  const Node* variable = settings.has("env_vars") ? settings.node("env_vars")->child("HF_TOKEN") : nullptr;
+  return variable != nullptr && variable->is_text() && variable->text() != kMask ? variable->text() : "";
 }
 
 std::string expand_home(const std::string& name) {
@@ -162,25 +161,14 @@ bool compare_with_checkpoint(Settings& settings, const Architecture& model, cons
   return fits;
 }
 
-// check_architecture() names keys. Each of its messages gets the origin of the first key that it names and
-// the recipe sets.
-void check_dimensions(Settings& settings, const Architecture& model) {
+bool check_dimensions(Settings& settings, const Architecture& model) {
+  std::vector<std::string> keys = {"model.rope_scaling.high_freq_factor",
+                                   "model.rope_scaling.low_freq_factor"};
+  for (const Dimension& dimension : kDimensions) keys.emplace_back(dimension.key);
   Problems found;
   check_architecture(model, found);
-  for (const std::string& message : found.messages()) {
-    std::string origin = "model";
-    size_t first = std::string::npos;
-    const auto consider = [&](const std::string& key) {
-      const size_t at = message.find(key.substr(key.rfind('.') + 1));
-      if (at >= first || !settings.has(key)) return;
-      first = at;
-      origin = settings.node(key)->origin;
-    };
-    for (const Dimension& dimension : kDimensions) consider(dimension.key);
-    consider("model.rope_scaling.high_freq_factor");
-    consider("model.rope_scaling.low_freq_factor");
-    settings.problems().add("{}: {}", origin, message);
-  }
+  for (const std::string& message : found.messages()) settings.reject_first_named(keys, message);
+  return found.empty();
 }
 
 void check_fp8_widths(Settings& settings, const Architecture& model) {
@@ -260,18 +248,20 @@ std::optional<LoraSpec> read_lora(Settings& settings, const Architecture& model,
   return lora;
 }
 
-bool wants_weights(Settings& settings) {
-  const bool named = settings.has(kModelKey) || settings.is_wrong(kModelKey);
-  const bool finetune = settings.has("model.do_finetune") ? settings.flag("model.do_finetune") : named;
-  if (finetune && !named) {
+bool wants_weights(const Settings& settings) {
+  if (settings.has("model.do_finetune")) return settings.flag("model.do_finetune");
+  return settings.has(kModelKey) || settings.is_wrong(kModelKey);
+}
+
+void check_starting_point(Settings& settings) {
+  if (wants_weights(settings) && !settings.has(kModelKey)) {
     settings.reject(
         kModelKey,
         "is not set, but model.do_finetune is true; name the model, or set model.do_finetune=false");
-  } else if (!finetune && settings.has("model.peft.peft_type")) {
+  } else if (!wants_weights(settings) && settings.has("model.peft.peft_type")) {
     settings.reject("model.peft.peft_type", "adapts trained weights; set {} and leave model.do_finetune true",
                     kModelKey);
   }
-  return finetune;
 }
 
 // The dimensions that the recipe leaves out. Nothing if they cannot be had.
@@ -303,8 +293,8 @@ std::optional<Architecture> read_base(Settings& settings, const ModelSource& sou
 
 }  // namespace
 
-void read_model(Settings& settings, const ModelSource& source, Job& job) {
-  const bool finetune = wants_weights(settings);
+bool read_model(Settings& settings, const ModelSource& source, Job& job) {
+  check_starting_point(settings);
   job.model.source = settings.text(kModelKey);
   if (!settings.has("model.peft.initial_adapter")) job.lora = read_lora(settings, {}, false);
   const std::optional<Architecture> base = read_base(settings, source, job);
@@ -312,18 +302,21 @@ void read_model(Settings& settings, const ModelSource& source, Job& job) {
   const auto is_wrong = [&](const Dimension& dimension) { return settings.is_wrong(dimension.key); };
   if (base) model = apply_recipe(settings, *base);
   const bool known = base && std::ranges::none_of(kDimensions, is_wrong) &&
-                     (!finetune || compare_with_checkpoint(settings, model, *base));
+                     (!wants_weights(settings) || compare_with_checkpoint(settings, model, *base));
   if (settings.has("model.peft.initial_adapter")) job.lora = read_lora(settings, model, known);
-  if (!known) return;
   model.max_positions = std::max(model.max_positions, job.data.row_length);
-  check_dimensions(settings, model);
+  if (!known || !check_dimensions(settings, model)) return false;
   if (job.compute.fp8) check_fp8_widths(settings, model);
   if (job.data.tokenizer == "bytes" && model.vocab < kByteTokens) {
     settings.reject(kTokenizerKey,
                     "is bytes, which has {} ids, but the vocabulary is {}; raise model.vocab_size",
                     kByteTokens, model.vocab);
   }
-  if (!finetune || !settings.problems().empty()) return;
+  return true;
+}
+
+void fetch_weights(Settings& settings, const ModelSource& source, Job& job) {
+  if (!settings.problems().empty() || !wants_weights(settings)) return;
   attempt(settings, kModelKey, [&] {
     job.model.weights_dir = source.model_folder(expand_home(job.model.source), access_token(settings), true);
   });

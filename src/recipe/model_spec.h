@@ -5,8 +5,12 @@
 
 namespace braise {
 
-// Fills in the job's model, adapter and tokenizer, from the recipe and the files that it names. Call it last:
-// nothing is downloaded once the recipe has a mistake. `job.data.row_length` and `job.compute` must be set.
-void read_model(Settings& settings, const ModelSource& source, Job& job);
+// Call these last: once the recipe has a mistake, they download nothing.
+
+// Fills in the job's model, adapter and tokenizer, from the recipe and the files that it names. The job's
+// `data` and `compute` must be set. True if the architecture is known and possible.
+bool read_model(Settings& settings, const ModelSource& source, Job& job);
+
+void fetch_weights(Settings& settings, const ModelSource& source, Job& job);
 
 }  // namespace braise

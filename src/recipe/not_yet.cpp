@@ -10,7 +10,6 @@ struct Restriction {
   std::string_view mend = {};
 };
 
-constexpr std::string_view kOneDevice = "trains on one device for now";
 constexpr std::string_view kNoExperts = "has no mixture-of-experts layers yet";
 constexpr std::string_view kNoWindow = "has no sliding-window attention yet";
 constexpr std::string_view kNoHalf = "does not compute in fp16, which needs loss scaling";
@@ -24,13 +23,7 @@ constexpr Restriction kRestrictions[] = {
     {"git.repo_url_or_path", "", kOwnEngine},
     {"git.entry_script", "", kOwnEngine},
     {"run.model_type", "hf", "runs only the Hugging Face dialect"},
-    {"trainer.devices", "1|auto", kOneDevice},
-    {"trainer.num_nodes", "1", kOneDevice},
-    {"model.shard_degree", "1", kOneDevice},
-    {"model.tensor_model_parallel_degree", "1", kOneDevice},
-    {"model.pipeline_model_parallel_degree", "1", kOneDevice},
-    {"model.context_parallel_degree", "1", kOneDevice},
-    {"model.expert_model_parallel_degree", "1", kOneDevice},
+    {"model.expert_model_parallel_degree", "1", kNoExperts},
     {"trainer.precision", kPrecisions, kNoHalf},
     {"model.precision", kPrecisions, kNoHalf},
     {"model.model_type", "llama_v3|llama_v2|llama", "computes only Llama models for now"},

@@ -154,6 +154,18 @@ void Settings::add_problem(const std::string& key, const std::string& message) {
   if (wrong_.insert(key).second) problems_.add("{} {}", where(key), message);
 }
 
+void Settings::reject_first_named(const std::vector<std::string>& keys, const std::string& message) {
+  std::string origin;
+  size_t first = std::string::npos;
+  for (const std::string& key : keys) {
+    const size_t at = message.find(key.substr(key.rfind('.') + 1));
+    if (at >= first || !has(key)) continue;
+    first = at;
+    origin = node(key)->origin + ": ";
+  }
+  problems_.add("{}{}", origin, message);
+}
+
 bool Settings::has(const std::string& key) const {
   if (find_key(whole_path(key)) == nullptr) fail("the table of keys has no {}", key);
   return values_.contains(key);

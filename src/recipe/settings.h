@@ -45,6 +45,10 @@ class Settings {
     warnings_.push_back(where(key) + " " + fmt::format(format, std::forward<Args>(args)...));
   }
 
+  // For a message that names keys itself: it gets the origin of the first of `keys` that it names and that is
+  // set.
+  void reject_first_named(const std::vector<std::string>& keys, const std::string& message);
+
   Problems& problems() { return problems_; }
 
  private:

@@ -4,11 +4,13 @@
 #include "recipe/keys.h"
 #include "recipe/model_spec.h"
 #include "recipe/not_yet.h"
+#include "recipe/parallel_spec.h"
 
 namespace braise {
 namespace {
 
 constexpr double kEpochsWithoutLimit = 3;
+constexpr int64_t kMostRowsInAStep = 2'000'000'000;
 constexpr size_t kLongestRunName = 128;
 
 // For two names of one setting: the one to read. Refuses to let either overrule the other in silence.
@@ -106,16 +108,22 @@ DataSpec read_data(Settings& settings) {
   return data;
 }
 
-BatchSpec read_batch(Settings& settings) {
+BatchSpec read_batch(Settings& settings, const ParallelSpec& layout) {
+  const char* passes_key = "trainer.accumulate_grad_batches";
   const int64_t micro_rows = settings.integer("model.train_batch_size");
-  const int64_t passes = settings.integer("trainer.accumulate_grad_batches");
-  if (!settings.has("model.global_batch_size")) return {micro_rows, micro_rows * passes};
+  const int64_t passes = settings.integer(passes_key);
+  const int64_t ranks = std::max<int64_t>(1, layout.data());
+  if (micro_rows * passes > kMostRowsInAStep / ranks) {
+    settings.reject("model.train_batch_size", "makes steps of more than {} rows", kMostRowsInAStep);
+    return {};
+  }
+  const int64_t derived = micro_rows * passes * ranks;
+  if (!settings.has("model.global_batch_size")) return {micro_rows, derived};
   const int64_t global_rows = settings.integer("model.global_batch_size");
-  if (passes > 1 && micro_rows * passes != global_rows) {
-    settings.reject(
-        "trainer.accumulate_grad_batches",
-        "makes steps of {} x {} rows, but model.global_batch_size is {}; set one of the two to null", passes,
-        micro_rows, global_rows);
+  if (passes > 1 && derived != global_rows) {
+    settings.reject(passes_key,
+                    "makes steps of {} rows, but model.global_batch_size is {}; set one of the two to null",
+                    derived, global_rows);
   }
   return {std::min(micro_rows, global_rows), global_rows};
 }
@@ -299,14 +307,16 @@ Job to_job(Settings& settings, const ModelSource& source) {
   job.seed = settings.integer("model.seed");
   read_length(settings, job);
   job.data = read_data(settings);
-  job.batch = read_batch(settings);
+  job.parallel = read_parallel(settings);
+  job.batch = read_batch(settings, job.parallel);
   job.optimizer = read_optimizer(settings);
   job.schedule = read_schedule(settings, job.max_steps);
   job.compute = read_compute(settings);
   job.validation = read_validation(settings, job.data);
   job.output = read_output(settings);
   job.checkpoint = read_checkpoint(settings, job.output.run_dir);
-  read_model(settings, source, job);
+  if (read_model(settings, source, job)) check_parallel(settings, job);
+  fetch_weights(settings, source, job);
   return job;
 }
 

@@ -65,7 +65,10 @@ class Recipe : public testing::Test {
     const auto tokenizer_folder = [this](const std::string& name, const std::string&) { return path(name); };
     words.insert(words.begin(), recipe);
     LoadedJob loaded = load_job(words, {model_folder, tokenizer_folder});
-    check_job(loaded.job, recipe);
+    // The engine must take whatever a recipe gives. The layout has been through the engine's own check.
+    Job alone = loaded.job;
+    alone.parallel = {};
+    check_job(alone, recipe);
     return loaded;
   }
 
@@ -160,6 +163,24 @@ const std::vector<Mapping>& mappings() {
        {{"micro_rows", 3}, {"global_rows", 8}}},
       {"model.global_batch_size=1", "/batch/micro_rows", 1},
       {"model.optim.betas=[0.5,0.75]", "/optimizer/beta2", 0.75},
+      {"trainer.devices=auto trainer.accelerator=cpu", "/parallel/devices", 1},
+      {"trainer.devices=6 trainer.num_nodes=2", "/parallel/shard_degree", 6},
+      {"trainer.devices=6 trainer.num_nodes=2 model.sharding_strategy=full_shard", "/parallel/shard_degree",
+       12},
+      {"trainer.devices=4 model.sharding_strategy=full_shard model.shard_degree=2", "/parallel/shard_degree",
+       2},
+      {"trainer.devices=4 model.sharding_strategy=no_shard model.shard_degree=2", "/parallel/shard_degree",
+       1},
+      {"trainer.devices=4 model.sharding_strategy=no_shard model.distributed_optimizer=true",
+       "/parallel/shard_degree", 4},
+      {"trainer.devices=8 model.tensor_model_parallel_degree=2 model.context_parallel_degree=2",
+       "/parallel/shard_degree", 4},
+      {"trainer.devices=8 model.tensor_model_parallel_degree=2 model.context_parallel_degree=2",
+       "/batch/global_rows", 4},
+      {"trainer.devices=6 model.pipeline_model_parallel_degree=2 trainer.accumulate_grad_batches=5",
+       "/batch/global_rows", 30},
+      {"model.forward_prefetch=false", "/parallel/prefetch", false},
+      {"model.sequence_parallel=false", "/parallel/sequence_parallel", false},
       {"model.optim.eps=0.5", "/optimizer/epsilon", 0.5},
       {"model.optim.weight_decay=0", "/optimizer/weight_decay", 0},
       {"model.grad_clip=0", "/optimizer/clip_norm", 0},
@@ -223,6 +244,9 @@ TEST_F(Recipe, KeysReachTheJob) {
   EXPECT_EQ(small({"model.activation_checkpointing=selective"}).compute.recompute, Recompute::kSelective);
   EXPECT_EQ(small({"model.activation_checkpointing=false"}).compute.recompute, Recompute::kNone);
   EXPECT_EQ(small({"model.optim.sched.name=LinearAnnealingWithWarmUp"}).schedule.kind, ScheduleKind::kLinear);
+  EXPECT_EQ(small({"model.sharding_strategy=_hybrid_shard_zero2"}).parallel.sharded, Sharded::kGradients);
+  EXPECT_EQ(small({"model.sharding_strategy=no_shard", "model.distributed_optimizer=true"}).parallel.sharded,
+            Sharded::kOptimizer);
   EXPECT_FALSE(small({"model.fp8=true", "use_smp_model=false"}).compute.fp8);
 }
 
@@ -258,6 +282,8 @@ TEST_F(Recipe, WrongValuesAreRefusedByName) {
            {"trainer.gradient_clip_val=2 model.grad_clip=1", "make them equal"},
            {"trainer.accumulate_grad_batches=3 model.global_batch_size=8", "set one of the two"},
            {"trainer.limit_val_batches=2.5", "a decimal is a share"},
+           {"model.shard_degree=8", "override model.shard_degree=8: model.shard_degree x"},
+           {"trainer.devices=3 model.tensor_model_parallel_degree=3", "a layout that works here"},
            {"run.name=../up", "names the run's folder"},
            {"run.name=1.10", "put it in quotes"},
            {"run.trace_last_step=3", "run.trace_first_step"},
@@ -274,9 +300,8 @@ TEST_F(Recipe, WrongValuesAreRefusedByName) {
 
 TEST_F(Recipe, WhatCannotBeDoneYetNamesAnOverrideThatMendsIt) {
   for (const std::string word :
-       {"cluster=slurm", "container=image", "trainer.devices=2", "trainer.num_nodes=2",
-        "model.shard_degree=8", "model.tensor_model_parallel_degree=2", "model.context_parallel_degree=2",
-        "trainer.precision=16", "model.model_type=mistral", "model.moe=true", "model.multi_modal=true",
+       {"cluster=slurm", "container=image", "model.expert_model_parallel_degree=2", "trainer.precision=16",
+        "model.model_type=mistral", "model.moe=true", "model.multi_modal=true",
         "model.mistral_sliding_window=8", "exp_manager.checkpoint_callback_params.monitor=val_loss"}) {
     const std::string message = refusal("small.yaml", {word});
     ASSERT_TRUE(mentions(message, "; set ")) << word;
@@ -372,9 +397,10 @@ TEST_F(Recipe, AnInitialAdapterGivesWhatTheRecipeLeavesOut) {
 
   fs::create_directory("adapter");
   write_adapter_config("adapter", {.rank = 4, .alpha = 12, .targets = {"k_proj"}}, "hub/llama");
-  SafetensorsWriter tensors(
-      "adapter/adapter_model.safetensors",
-      {{.name = "base_model.model.model.layers.0.self_attn.k_proj.lora_A.weight", .dtype = "F32", .shape = {4, 96}}});
+  SafetensorsWriter tensors("adapter/adapter_model.safetensors",
+                            {{.name = "base_model.model.model.layers.0.self_attn.k_proj.lora_A.weight",
+                              .dtype = "F32",
+                              .shape = {4, 96}}});
   tensors.write(std::string(sizeof(float) * 4 * 96, '\0'));
   tensors.commit();
   const LoraSpec lora = *load("fine-tuning/lora", tuning({"model.peft.initial_adapter=adapter"})).job.lora;
