@@ -1,5 +1,6 @@
 #include "base/terminal.h"
 #include "cli/command.h"
+#include "cli/recipe_arguments.h"
 #include "cli/recipe_job.h"
 #include "data/prepare.h"
 #include "data/preview.h"
@@ -12,7 +13,7 @@ Json path_or_null(const std::string& path) {
 }
 
 int prepare(const Invocation& invocation) {
-  LoadedJob loaded = load_recipe_job(invocation.words, /*with_weights=*/false);
+  LoadedJob loaded = load_recipe_job(recipe_arguments(invocation), /*with_weights=*/false);
   const PreparedData prepared = prepare_data(loaded.job, data_cache_dir(loaded), show_status);
   const DataSpec& data = loaded.job.data;
   clear_status();
@@ -35,7 +36,7 @@ int prepare(const Invocation& invocation) {
 
 int preview(const Invocation& invocation) {
   const int64_t limit = invocation.integer("--limit", 3, 1);
-  const Job job = load_recipe_job(invocation.words, /*with_weights=*/false).job;
+  const Job job = load_recipe_job(recipe_arguments(invocation), /*with_weights=*/false).job;
   if (invocation.has("--json")) {
     print_json(preview_json(job, limit));
     return 0;
@@ -49,15 +50,13 @@ int preview(const Invocation& invocation) {
 }  // namespace
 
 Command data_prepare_command() {
-  return {"data prepare", "RECIPE [OVERRIDE...]", "Tokenize and pack the data ahead of a run", {}, prepare};
+  return {"data prepare", "RECIPE [OVERRIDE...]", "Tokenize and pack the data ahead of a run",
+          with_recipe_options({}), prepare};
 }
 
 Command data_preview_command() {
-  return {"data preview",
-          "RECIPE [OVERRIDE...]",
-          "Show the first records, and what is learned from them",
-          {{"--limit", "N", "How many records to show (default 3)"}},
-          preview};
+  return {"data preview", "RECIPE [OVERRIDE...]", "Show the first records, and what is learned from them",
+          with_recipe_options({{"--limit", "N", "How many records to show (default 3)"}}), preview};
 }
 
 }  // namespace braise

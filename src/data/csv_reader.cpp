@@ -1,6 +1,5 @@
 #include <algorithm>
 
-#include "base/strings.h"
 #include "data/records.h"
 #include "data/shapes.h"
 #include "data/text_stream.h"
@@ -44,7 +43,7 @@ class CsvReader : public RecordReader {
     while (text_.at(0) != TextStream::kEnd) {
       Record record{.place = place()};
       std::vector<std::string> cells = read_row();
-      if (count_filled(cells) == 0 || repeats_header(cells)) continue;
+      if (count_filled(cells) == 0 || repeats_header(cells) || (fenced_ && cells[0] == "```")) continue;
       while (cells.size() > header_.size() && is_blank(cells.back())) cells.pop_back();
       if (cells.size() > header_.size()) {
         record.problem =
@@ -85,13 +84,17 @@ class CsvReader : public RecordReader {
         if (names.size() <= header_.size() || !has_known_shape(names, columns)) continue;
         header_ = names;
         separator_ = names.size() == 1 ? kNoSeparator : separator;
+        spaced_ = std::all_of(names.begin() + 1, names.end(),
+                              [](const std::string& name) { return name.starts_with(' '); }) &&
+                  !text.starts_with(' ');
       }
       line += is_blank(text) ? 0 : 1;
+      fenced_ = fenced_ || text.starts_with("```");
       text_.consume(end + 1);
     }
     if (!header_.empty() || (likeliest.empty() && text_.at(0) == TextStream::kEnd)) return;
-    refuse("{}: no usable header within the first {} lines and {} a line: {}", likeliest_place.text(),
-           kMaxTitleLines, format_bytes(kMaxHeaderBytes), explain_unknown_columns(likeliest, columns));
+    refuse("{}: no usable header in the first {} lines: {}", likeliest_place.text(), kMaxTitleLines,
+           explain_unknown_columns(likeliest, columns));
   }
 
   // As in files joined with `cat`.
@@ -123,6 +126,7 @@ class CsvReader : public RecordReader {
         at = skip_spaces(read_quoted(start + 1, cell, cells.size() - 1));
         if (!ends_field(letter_at(at))) return read_row_without_quoting(cells.size() - 1);
       } else {
+        if (spaced_ && cells.size() > 1 && letter_at(at) == ' ') ++at;
         for (; !ends_field(letter_at(at)); ++at) cell += static_cast<char>(letter_at(at));
       }
       if (letter_at(at) == '\n' || letter_at(at) == TextStream::kEnd) {
@@ -167,6 +171,8 @@ class CsvReader : public RecordReader {
   TextStream text_;
   std::vector<std::string> header_;
   char separator_ = ',';
+  bool spaced_ = false;  // The header has a space after each separator, so one there is no part of a field.
+  bool fenced_ = false;  // The table was pasted with Markdown's code fence around it.
 };
 
 }  // namespace

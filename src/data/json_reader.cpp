@@ -31,6 +31,25 @@ class JsonScanner {
   bool escaped_ = false;
 };
 
+// The parser takes time quadratic in an object's fields.
+void check_field_counts(std::string_view text) {
+  constexpr int kMostFields = 10000;
+  if (text.size() < size_t{4} * kMostFields) return;
+  std::vector<int> open_objects;
+  JsonScanner scanner;
+  for (const char letter : text) {
+    scanner.take(letter);
+    if (scanner.in_string()) continue;
+    if (letter == '{') open_objects.push_back(0);
+    if (open_objects.empty()) continue;
+    if (letter == ':' && ++open_objects.back() > kMostFields) {
+      reject("an object has more than the limit of {} fields; from pandas, save with orient=\"records\"",
+             kMostFields);
+    }
+    if (letter == '}') open_objects.pop_back();
+  }
+}
+
 // Python writes these for missing numbers, although JSON has no such words.
 std::string with_null_for_nan(std::string_view text) {
   std::string mended;
@@ -155,10 +174,11 @@ class JsonReader : public RecordReader {
     if (scanner.at_top() || size > kMaxRecordBytes) return size;
     // Skipping this would lose every record after it.
     try {
-      reject_broken_json(with_null_for_nan(text_.peek(size).substr(0, size)));
+      parse_record(text_.peek(size).substr(0, size));
     } catch (const BadRecord& error) {
       refuse("{}: {}", place().text(), error.what());
     }
+    return size;
   }
 
   const SourceFile& file_;
@@ -185,6 +205,7 @@ std::unique_ptr<RecordReader> read_json_records(const SourceFile& file) {
 Json parse_record(std::string_view text) {
   // The parser takes a zero byte for the end of its input, and would lose what follows.
   if (text.find('\0') != std::string_view::npos) reject("not valid JSON: it holds a zero byte");
+  check_field_counts(text);
   if (std::optional<Json> parsed = try_to_parse(text)) return std::move(*parsed);
   const std::string mended = with_null_for_nan(text);
   if (std::optional<Json> parsed = try_to_parse(mended)) return std::move(*parsed);

@@ -78,9 +78,9 @@ void Packer::flush(Row& row) {
   row.document_lengths.clear();
 }
 
-// Sorting by length would pack as tightly, but would put like lengths into one row, and shuffling rows cannot
-// undo that. So examples are drawn at random, and only the end of the row is chosen: once a draw would leave
-// a gap that nothing fits, the longest example that fits goes in instead.
+// Sorting by length would put like lengths into one row, and shuffling rows cannot undo that. So examples are
+// drawn at random, and the longest that fits goes in only where a draw would waste room: at the end of the
+// row, and with an example of over half a row, which has few possible partners.
 void Packer::pack_waiting_row() {
   Row row;
   while (!waiting_.empty()) {
@@ -88,8 +88,10 @@ void Packer::pack_waiting_row() {
     const size_t shortest = by_length_.begin()->first;
     if (shortest > room) break;
     size_t index = random_word(kPackingKey, draws_++) % waiting_.size();
-    if (!row.ids.empty() && waiting_[index].ids.size() + shortest > room) {
-      index = std::prev(by_length_.lower_bound({room + 1, 0}))->second;
+    const auto [longest, best_fit] = *std::prev(by_length_.lower_bound({room + 1, 0}));
+    if (!row.ids.empty()) {
+      const bool with_long_example = 2 * std::max<size_t>(longest, row.document_lengths[0]) > row_length_;
+      if (with_long_example || waiting_[index].ids.size() + shortest > room) index = best_fit;
     }
     append(take_waiting(index), row);
   }

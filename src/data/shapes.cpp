@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "data/fields.h"
 #include "data/words.h"
@@ -141,8 +142,9 @@ std::vector<bool> read_mask(const std::optional<Field>& field, size_t length) {
 
 int32_t read_id(const Field& field, size_t at, bool is_label, int64_t vocabulary_size) {
   const Json& value = (*field.value)[at];
-  if (!value.is_number_integer()) field.item(at).reject_kind("a whole number");
-  const auto id = value.get<double>();  // Holds signed and unsigned alike.
+  if (!value.is_number()) field.item(at).reject_kind("a whole number");
+  const auto id = value.get<double>();  // pandas may have turned 7 into 7.0.
+  if (id != std::trunc(id)) field.item(at).reject_kind("a whole number");
   if ((id < 0 || id >= static_cast<double>(vocabulary_size)) && !(is_label && id == kNoTarget)) {
     reject(
         "field `{}`: the id {} is outside the model's vocabulary of {} (ids 0 to {}{}); were these rows made "

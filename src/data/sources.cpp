@@ -124,6 +124,30 @@ void match_glob(const fs::path& base, std::span<const fs::path> parts, std::set<
   }
 }
 
+// "*.{h,cpp}" -> "*.h", "*.cpp".
+std::vector<std::string> expand_braces(const std::string& pattern) {
+  constexpr size_t kMostPatterns = 4096;
+  std::vector<std::string> patterns{pattern};
+  std::vector<std::string> expanded;
+  while (!patterns.empty()) {
+    if (patterns.size() + expanded.size() > kMostPatterns)
+      refuse("{} stands for more than {} patterns", pattern, kMostPatterns);
+    const std::string each = std::move(patterns.back());
+    patterns.pop_back();
+    const size_t close = each.find('}');
+    const size_t open = close == std::string::npos ? close : each.rfind('{', close);
+    if (open == std::string::npos) {
+      expanded.push_back(each);
+      continue;
+    }
+    for (size_t from = open + 1, to = 0; from <= close; from = to + 1) {
+      to = std::min(each.find(',', from), close);
+      patterns.push_back(each.substr(0, open) + each.substr(from, to - from) + each.substr(close + 1));
+    }
+  }
+  return expanded;
+}
+
 // Turns one entry of the recipe into files.
 class Finder {
  public:
@@ -165,15 +189,14 @@ class Finder {
     if (entry_.find(":/") != std::string::npos) {
       refuse("{}: {} is not a local path; download the data and name its files", recipe_key(split_), entry_);
     }
-    if (entry_.find_first_of("*?[") == std::string::npos) {
+    if (entry_.find_first_of("*?[{") == std::string::npos) {
       refuse("{}: {} does not exist", recipe_key(split_), entry_);
     }
-    const fs::path pattern = entry_;
-    const std::vector<fs::path> parts(pattern.begin(), pattern.end());
     std::set<fs::path> matches;
-    match_glob({}, parts, matches);
+    for (const fs::path pattern : expand_braces(entry_))
+      match_glob({}, std::vector<fs::path>(pattern.begin(), pattern.end()), matches);
     if (matches.empty()) refuse("{}: no file matches {}", recipe_key(split_), entry_);
-    const bool named = !is_among(parts.back().string(), {"*", "**", "*.*"});
+    const bool named = !is_among(fs::path(entry_).filename().string(), {"*", "**", "*.*"});
     for (const fs::path& match : matches) add_found(match, named);
   }
 
@@ -183,7 +206,9 @@ class Finder {
     if (error) refuse("cannot read {}: {}", path.string(), error.message());
     const bool folder = fs::is_directory(real);
     // Links may form a loop, and a glob may match both a folder and its files.
-    if (!seen_.insert(folder ? real : path).second) return;
+    if (!seen_.insert(folder ? real : fs::canonical(fs::absolute(path).parent_path()) / path.filename())
+             .second)
+      return;
     if (folder) {
       add_folder(path);
     } else if (named ? is_metadata(path) : is_about_the_data(path) || !fs::is_regular_file(real)) {
@@ -203,7 +228,8 @@ class Finder {
       found_.push_back({file, named});
     } else if (named || is_plain_data(file)) {
       refuse(
-          "{} holds binary data. Braise reads text, JSON, CSV and TSV (also under gzip or zstd), Parquet and "
+          "{} holds binary data, such as a zero byte. Braise reads text, JSON, CSV and TSV (also under gzip "
+          "or zstd), Parquet and "
           "Arrow; unpack or export it as one of those",
           path.string());
     } else {
@@ -230,7 +256,7 @@ class Finder {
       if (!exists_here(path)) refuse("{} is listed in state.json but is missing", path.string());
       add_file(path, true);
     }
-    for (const fs::path& child : children(folder)) seen_.insert(child);
+    for (const fs::path& child : children(fs::canonical(folder))) seen_.insert(child);
   }
 
   void add_saved_split(const fs::path& folder) {

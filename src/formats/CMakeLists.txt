@@ -1,3 +1,4 @@
 braise_library(formats PCH core
   SOURCES checkpoint.cpp model_folder.cpp safetensors.cpp tensorboard.cpp token_shards.cpp
   USES braise_job)
+braise_unit_test(token_shards PCH core SOURCES token_shards_test.cpp USES braise_formats)

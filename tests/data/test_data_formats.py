@@ -1,0 +1,282 @@
+"""Files as people and their tools save them give the same rows as clean ones."""
+
+import csv
+import gzip
+import io
+import json
+import random
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from support.data import byte_pair
+from support.programs import write_json_lines
+
+RECORDS = [
+    {"prompt": "Plain", "completion": "text"},
+    {"prompt": 'A "quote", a comma; a\ttab', "completion": " two\nlines "},
+    {"prompt": "Grüße, 世界 😀", "completion": "]}, NaN \\"},
+]
+EXPECTED = [byte_pair(**record) for record in RECORDS]
+LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
+
+
+def table_text(records=RECORDS, header=("prompt", "completion"), **dialect):
+    text = io.StringIO()
+    csv.writer(text, **dialect).writerows([header, *(record.values() for record in records)])
+    return text.getvalue()
+
+
+def zstd(content):
+    return pa.compress(content, "zstd", asbytes=True)
+
+
+def parquet(table, **options):
+    sink = io.BytesIO()
+    pq.write_table(table, sink, **options)
+    return sink.getvalue()
+
+
+def arrow(table, new_writer):
+    sink = io.BytesIO()
+    with new_writer(sink, table.schema) as writer:
+        writer.write_table(table, max_chunksize=2)
+    return sink.getvalue()
+
+
+TABLE = pa.Table.from_pylist(RECORDS)
+WIDE = pa.table(
+    {
+        "image": [{"bytes": b"\xff\0", "path": None}] * 3,
+        "Prompt": TABLE["prompt"].cast(pa.large_string()),
+        "when": pa.array([1, 2, 3], pa.timestamp("ms")),
+        "completion": TABLE["completion"].combine_chunks().dictionary_encode(),
+    }
+)
+
+VARIANTS = {
+    "clean.jsonl": LINES,
+    "part.1.v2.JSONL": LINES,
+    "bom.jsonl": "\ufeff" + LINES,
+    "joined-boms.jsonl": "".join("\ufeff" + line for line in LINES.splitlines(keepends=True)),
+    "crlf.jsonl": LINES.replace("\n", "\r\n"),
+    "cr.ndjson": LINES.replace("\n", "\r"),
+    "blank-lines.jsonl": "\n \n" + LINES.replace("\n", "\n\n\t\n"),
+    "no-final-newline.jsonl": LINES.rstrip(),
+    "utf16.jsonl": LINES.replace("\n", "\r\n").encode("utf-16"),
+    "utf16-big-endian.jsonl": LINES.encode("utf-16-be"),
+    "escaped.json": "\n".join(map(json.dumps, RECORDS)),
+    "pandas-nan.jsonl": "\n".join(json.dumps({**record, "score": float("nan")}) for record in RECORDS),
+    "letter-case.jsonl": LINES.replace('"prompt"', '" PROMPT"'),
+    "array.json": json.dumps(RECORDS),
+    "indented-array.json": json.dumps(RECORDS, indent=2),
+    "indented-objects.json": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
+    "a.b.json.gz": gzip.compress(json.dumps(RECORDS).encode()),
+    "members.jsonl.gz": gzip.compress(LINES.encode()[:50]) + gzip.compress(LINES.encode()[50:]) + bytes(9),
+    "gzip-unnamed.jsonl": gzip.compress(LINES.encode("utf-16")),
+    "frames.jsonl.zst": zstd(LINES.encode()[:50]) + zstd(LINES.encode()[50:]),
+    "clean.csv": table_text(),
+    "quoted.csv": "\ufeff" + table_text(quoting=csv.QUOTE_ALL),
+    "semicolons.csv": table_text(delimiter=";"),
+    "excel-hint.csv": "sep=;\r\n" + table_text(delimiter=";"),
+    "title.csv": 'My 5" export, 2026\r\n,\r\n\r\n' + table_text(),
+    "blank-rows.csv": table_text().replace("text\r\n", "text\r\n\r\n,\r\n") + ",\r\n",
+    "names.csv": table_text(header=(" Prompt", "COMPLETION\xa0")),
+    "joined.csv": table_text(RECORDS[:1]) + "\ufeff" + table_text(RECORDS[1:]),
+    "typed.csv": "```csv\n"
+    + table_text().replace("prompt,", "prompt, ").replace("Plain,", "Plain, ")
+    + "```\n",
+    "pandas-index.csv": table_text([{"": 0, **each} for each in RECORDS], ("", "prompt", "completion")),
+    "clean.tsv": table_text(delimiter="\t"),
+    "excel-unicode.tsv": table_text(delimiter="\t").encode("utf-16"),
+    "table.csv.gz": gzip.compress(table_text().encode()),
+    "groups.parquet": parquet(TABLE, row_group_size=2, compression="zstd"),
+    "wide.parquet": parquet(WIDE),
+    "table.parquet.gzip": parquet(TABLE, compression="gzip"),
+    "stream.arrow": arrow(WIDE, pa.ipc.new_stream),
+    "file.feather": arrow(TABLE, pa.ipc.new_file),
+}
+
+
+def save(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_every_way_of_saving_reads_the_same(data, tmp_path, name):
+    assert data.preview(save(tmp_path / name, VARIANTS[name])) == EXPECTED
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_records_survive_every_format(data, tmp_path, seed):
+    """The files span several read buffers, so quotes, line ends and surrogate pairs fall on their edges."""
+    draw = random.Random(seed)
+    pieces = ["a", " ", '"', ",", ";", "\t", "\n", "\\", "{", "]", "é", "😀"]
+    records = [
+        {key: "x" + "".join(draw.choices(pieces, k=draw.randrange(30))) for key in ("prompt", "completion")}
+        for _ in range(3000)
+    ]
+    clean = write_json_lines(tmp_path / "clean.jsonl", records)
+    assert data.texts(clean) == [record["prompt"] + record["completion"] for record in records]
+    twins = {
+        "twin.json.zst": zstd(json.dumps(records, indent=1, ensure_ascii=False).encode()),
+        "twin.csv": table_text(records, delimiter=",;\t"[seed]).encode("utf-16"),
+        "twin.csv.gz": gzip.compress(table_text(records).encode()),
+        "twin.parquet": parquet(pa.Table.from_pylist(records), row_group_size=700),
+    }
+    fingerprint = data.prepare(clean)["fingerprint"]
+    for name, content in twins.items():
+        assert data.prepare(save(tmp_path / name, content))["fingerprint"] == fingerprint, name
+
+
+def test_a_text_file_is_one_document_in_any_encoding(data, tmp_path):
+    text = "# Grüße\n\n  two 😀\n"
+    save(tmp_path / "texts/a.md", text)
+    save(tmp_path / "texts/b.py", "\ufeff" + text.replace("\n", "\r\n"))
+    save(tmp_path / "texts/c.txt", text.encode("utf-16"))
+    save(tmp_path / "texts/d.txt.gz", gzip.compress(text.encode()))
+    assert data.texts("texts") == [text] * 4
+
+
+def test_one_column_keeps_its_commas(data, tmp_path):
+    assert data.texts(save(tmp_path / "a.csv", 'Text\na, b; c\n"d, ""e"""\n')) == ["a, b; c", 'd, "e"']
+
+
+def test_tab_separated_text_may_start_with_a_quote(data, tmp_path):
+    path = save(tmp_path / "a.tsv", 'input\toutput\n"Hi," she said\tok\n')
+    assert data.preview(path) == [byte_pair('"Hi," she said', "ok")]
+
+
+def test_save_to_disk(data, tmp_path):
+    from datasets import Dataset, DatasetDict
+
+    def split(*texts):
+        return Dataset.from_dict({"text": texts})
+
+    DatasetDict(train=split("a", "b", "c"), test=split("t")).save_to_disk(
+        tmp_path / "saved", num_shards={"train": 3, "test": 1}
+    )
+    state_path = tmp_path / "saved/train/state.json"
+    state = json.loads(state_path.read_text())
+    state["_data_files"].reverse()
+    state_path.write_text(json.dumps(state))
+    save(tmp_path / "saved/train/cache-123.arrow", arrow(TABLE, pa.ipc.new_stream))
+    assert data.texts("saved/train") == data.texts("saved") == ["c", "b", "a"]
+    assert data.prepare("saved", val_dir="saved")["validation"]["files"][0].endswith(
+        "test/data-00000-of-00001.arrow"
+    )
+
+    DatasetDict(first=split("a"), second=split("b")).save_to_disk(tmp_path / "other")
+    assert "without a `train` split; name the folder of one of its splits: first, second" in data.refusal(
+        "other"
+    )
+
+    Dataset.from_dict(
+        {"input_ids": [[5, 6, 0]], "attention_mask": [[1, 1, 0]], "labels": [[5, 6, 0]]}
+    ).save_to_disk(tmp_path / "tokenized")
+    assert data.preview("tokenized") == [([5, 6], [-100, 6])]
+
+    (tmp_path / "saved/train/data-00001-of-00003.arrow").unlink()
+    assert "data-00001-of-00003.arrow is listed in state.json but is missing" in data.refusal("saved")
+
+
+def test_folders_globs_and_lists(data, tmp_path):
+    for name in ["b.txt", "a.txt", "deep/er/c.txt", "deep/d.md", ".git/e.txt"]:
+        save(tmp_path / "my [texts]" / name, name)
+    (tmp_path / "my [texts]/deep/loop").symlink_to("..")
+    assert data.texts("my [texts]") == ["a.txt", "b.txt", "deep/d.md", "deep/er/c.txt"]
+    assert data.texts("my [texts]/**/*") == data.texts("my [texts]")
+    assert data.texts("my [texts]/**/*.txt") == ["a.txt", "b.txt", "deep/er/c.txt"]
+    assert data.texts("my [texts]/{deep/*.md,b.{txt,none}}") == ["b.txt", "deep/d.md"]
+    assert data.texts(["my [texts]/b.txt", "my*/[a].t?t"]) == ["b.txt", "a.txt"]
+
+
+def test_files_beside_the_data_are_left_out_and_named(data, tmp_path):
+    save(tmp_path / "set/part.jsonl", LINES)
+    beside = {"README.md": "About", "LICENSE.txt": "MIT", "dataset_info.json": "{}", "make.py": "pass"}
+    for name, content in {**beside, "logo.png": b"\x89PNG\0\0"}.items():
+        save(tmp_path / "set" / name, content)
+    prepared = data.prepare("set")
+    assert prepared["train"]["files"] == [str(tmp_path / "set/part.jsonl")]
+    assert len(prepared["train"]["left_out_files"]) == 5
+    assert "make.py" in prepared["warnings"][0]
+    said = data.braise("data", "prepare", *data.words("set")).stdout
+    assert "read part.jsonl as pairs from `prompt`, `completion`" in said
+    assert "README.md" in said
+    assert data.texts("set/README.md") == ["About"]
+
+
+def test_a_test_split_in_the_folder_is_not_trained_on(data, tmp_path):
+    save(tmp_path / "set/gsm_train.txt", "learn")
+    save(tmp_path / "set/gsm_test.txt", "judge")
+    prepared = data.prepare("set", val_dir="set")
+    assert prepared["train"]["files"] == [str(tmp_path / "set/gsm_train.txt")]
+    assert prepared["validation"]["files"] == [str(tmp_path / "set/gsm_test.txt")]
+    assert "also trained on" in data.prepare("set/*.txt", val_dir="set/gsm_test.txt")["warnings"][0]
+
+
+def test_json_lines_under_a_text_name_get_a_warning(data, tmp_path):
+    assert "looked like JSON Lines" in data.prepare(save(tmp_path / "a.txt", LINES))["warnings"][0]
+
+
+UNREADABLE = {
+    "empty.jsonl": ("", "holds no records"),
+    "empty.txt": (" \n", "nothing to learn"),
+    "empty.json": ("[ ]", "holds no records"),
+    "header.csv": ("text\n", "holds no records"),
+    "cut.json": (json.dumps(RECORDS)[:-1], "the JSON array is cut short"),
+    "cut-record.json": (json.dumps(RECORDS)[:-8], "record 3: not valid JSON in or after field `completion`"),
+    "comma.json": ('[{"text": "a"} {"text": "b"}]', "a comma"),
+    "lists.jsonl": ('[{"text": "a"}]\n[{"text": "b"}]', "line 2: more follows the JSON array"),
+    "cut.jsonl.gz": (gzip.compress(LINES.encode())[:-9], "gzip data is damaged"),
+    "cut.jsonl.zst": (zstd(LINES.encode())[:-3], "zstd data is damaged"),
+    "cut.parquet": (parquet(TABLE)[:-20], "damaged or not Parquet"),
+    "cut.arrow": (arrow(TABLE, pa.ipc.new_stream)[:-30], "damaged or not Arrow"),
+    "pointer.parquet": ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    "sheet.xlsx": (b"PK\3\4\0\0\0", "binary data"),
+    "wide.txt": ("a".encode("utf-32"), "UTF-32"),
+    "open-quote.csv": (
+        'prompt,completion\na,b\nc,"d\ne,f\n',
+        "line 3: the quote that opens field `completion`",
+    ),
+    "inner-quote.csv": ('prompt,completion\n"a "b" c",d\n', "line 2: the quote that opens field `prompt`"),
+    "columns.csv": ("Title\nfrage;antwort\na;b\n", "`frage`, `antwort`"),
+}
+
+
+@pytest.mark.parametrize("name", UNREADABLE)
+def test_damage_to_a_file_is_refused_even_when_skipping(data, tmp_path, name):
+    content, expected = UNREADABLE[name]
+    message = data.refusal(save(tmp_path / name, content), skip_bad_records=True)
+    assert name in message
+    assert expected in message
+
+
+def test_missing_data(data, tmp_path):
+    (tmp_path / "empty").mkdir()
+    assert "nothing.jsonl" in data.refusal("nothing.jsonl")
+    assert "no file matches" in data.refusal("*.jsonl")
+    assert "holds no data files" in data.refusal("empty")
+    assert "model.data.val_dir" in data.refusal(save(tmp_path / "a.txt", "a"), val_dir="empty")
+
+
+def test_a_record_past_the_limit_is_refused(data, tmp_path):
+    content = gzip.compress(b'{"text": "a"}\n{"text": "') + gzip.compress(b"a" * 2**20) * 2000
+    message = data.refusal(save(tmp_path / "huge.jsonl.gz", content))
+    assert "line 2: the record is larger than the limit of 64 MiB" in message
+
+
+@pytest.mark.parametrize(
+    "name", ["array.json", "quoted.csv", "frames.jsonl.zst", "wide.parquet", "stream.arrow"]
+)
+def test_random_damage_never_crashes(data, tmp_path, name):
+    draw = random.Random(name)
+    for _ in range(12):
+        content = bytearray(save(tmp_path / name, VARIANTS[name]).read_bytes())
+        for _ in range(3):
+            content[draw.randrange(len(content))] = draw.randrange(256)
+        process = data.start("preview", save(tmp_path / name, bytes(content)))
+        message = process.communicate()[1]
+        assert process.returncode == 0 or (process.returncode == 2 and name in message), message
