@@ -11,8 +11,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from support.data import END, START, byte_pair, documents, text_of
-from support.programs import write_json_lines
+from support.programs import json_lines, write_json_lines
 from support.shards import NO_TARGET, read_shards
+from support.text import real_tokenizer
+from tokenizers import Tokenizer
 
 
 def numbered_pairs(count, seed=0, longest=100):
@@ -248,3 +250,16 @@ def test_ten_times_the_data_takes_no_more_memory(data, tmp_path, monkeypatch, na
 
     # The larger file has 20 MB more text, which is 160 MB more as ids and labels.
     assert peak_kilobytes(10) < peak_kilobytes(1) + 4000
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["gpt2", "smollm2", "llama3", "mistral"])
+def test_real_corpora_tokenize_as_they_would_whole(data, tmp_path, test_data, corpus, name):
+    folder = real_tokenizer(name)
+    problems = json_lines((test_data / "gsm8k/test.jsonl").read_text())
+    text = (test_data / "tinyshakespeare/train.txt").read_text() + corpus * 5
+    text += "  ".join(each["answer"].replace("\n", " ") for each in problems)
+    (tmp_path / "a.txt").write_text(text)
+    expected = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
+    rows = data.rows("a.txt", tokenizer_name=folder, max_context_width=1 << 20)
+    assert all_ids(rows)[:-1] == expected
