@@ -17,3 +17,7 @@ braise_unit_test(cpu_kernels PCH aten SOURCES cpu_kernels_test.cpp USES braise_k
 
 braise_program(benchmark-kernels PCH aten SOURCES ${PROJECT_SOURCE_DIR}/benchmarks/kernels.cpp USES braise_kernels)
 set_target_properties(benchmark-kernels PROPERTIES EXCLUDE_FROM_ALL ON)
+
+braise_program(nf4-codes PCH aten SOURCES ${PROJECT_SOURCE_DIR}/tests/kernels/nf4_codes.cpp USES braise_kernels)
+set_target_properties(nf4-codes PROPERTIES EXCLUDE_FROM_ALL ON)
+add_dependencies(unit-tests nf4-codes)

@@ -1,0 +1,70 @@
+"""The PyTorch side of cpu.py, which runs it in a process of its own. Prints one JSON document."""
+
+import argparse
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+
+def save_model(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
+    torch.manual_seed(0)
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(**config)).save_pretrained(folder)
+    return {"torch": torch.__version__, "transformers": transformers.__version__}
+
+
+def best_mm_rate() -> dict[str, Any]:
+    """The fastest single fp32 product, in FLOP/s, over large shapes and the three layouts of training."""
+    best = 0.0
+    for m, n, k in [(1024, 3072, 576), (1024, 576, 1536), (1024, 1024, 1024), (2048, 2048, 2048)]:
+        a, b, out = torch.randn(m, k), torch.randn(k, n), torch.empty(m, n)
+        for left, right in [(a, b), (a, b.T.contiguous().T), (a.T.contiguous().T, b)]:
+            for _ in range(5):
+                began = time.perf_counter()
+                torch.mm(left, right, out=out)
+                best = max(best, 2 * m * n * k / (time.perf_counter() - began))
+    return {"flops_per_second": best}
+
+
+def train(settings: dict[str, Any]) -> dict[str, Any]:
+    model: Any = transformers.LlamaForCausalLM.from_pretrained(
+        settings["model"], dtype=torch.float32, attn_implementation="sdpa"
+    )
+    if settings["lora"]:
+        import peft  # Only here, since it adds to the memory of the process.
+
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", **settings["lora"]))
+    model.train()
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(parameters, fused=True, **settings["optimizer"])
+    rows = [json.loads(line)["input_ids"] for line in Path(settings["data"]).read_text().splitlines()]
+    steps = []
+    for ids in torch.tensor(rows).split(settings["rows"]):
+        began = time.perf_counter()
+        loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        steps.append({"loss": loss.item(), "step_seconds": time.perf_counter() - began})
+    trainable = sum(parameter.numel() for parameter in parameters)
+    return {"steps": steps, "threads": torch.get_num_threads(), "trainable_parameters": trainable}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("task", choices=["save-model", "mm-rate", "train"])
+    parser.add_argument("settings", type=json.loads, nargs="?")
+    arguments = parser.parse_args()
+    if arguments.task == "save-model":
+        result = save_model(Path(arguments.settings["model"]), arguments.settings["config"])
+    else:
+        result = train(arguments.settings) if arguments.task == "train" else best_mm_rate()
+    print(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main()
