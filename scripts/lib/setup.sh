@@ -5,6 +5,8 @@
 BRAISE_ROOT=$(CDPATH='' cd -P "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 BRAISE_CACHE=$(realpath -ms "${BRAISE_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/braise}")
 BRAISE_ENV=$BRAISE_CACHE/envs/product
+# BRAISE_CUDA=1 or 0 overrides the choice, as on a login node that builds for GPU nodes.
+if [[ ${BRAISE_CUDA:-} == 1 || (${BRAISE_CUDA:-} != 0 && -e /dev/nvidiactl) ]]; then BRAISE_ENV+=-cuda; fi
 BRAISE_TOOLS=$BRAISE_CACHE/envs/tools
 
 # The release is bin/micromamba of the conda-forge package of this version and build, which gave the checksum.
@@ -114,7 +116,32 @@ braise_need_environment() {
   braise_locked "$BRAISE_CACHE/envs/.lock" braise_install "$@"
 }
 
+# environment.yml with the packages of environment-cuda.yml in place of its own.
+braise_cuda_packages() {
+  awk -F '[ =]+' 'NR == FNR { if ($2 == "-") { added = added $0 "\n"; replaced[$3] }; next }
+    !($2 == "-" && $3 in replaced) { print } END { printf "%s", added }' \
+    "$BRAISE_ROOT/environment-cuda.yml" "$BRAISE_ROOT/environment.yml"
+}
+
+braise_need_cuda_product() {
+  local file=$BRAISE_ENV.wanted.yml driver
+  braise_is_current "$BRAISE_ENV" <(braise_cuda_packages) && return
+  driver=$(grep -soE -m 1 ' [0-9]{3,}\.[0-9.]+ ' /proc/driver/nvidia/version) || driver=
+  [[ -z $driver ]] || ((${driver%%.*} >= 580)) ||
+    braise_die "CUDA 13 needs NVIDIA driver 580 or later, and this machine has${driver% }" \
+      "Update the driver, or set BRAISE_CUDA=0 to train on the CPU."
+  mkdir -p "${file%/*}"
+  braise_cuda_packages >"$file.$$"
+  mv "$file.$$" "$file"
+  # Without the override, installers refuse CUDA packages on a machine that has no GPU itself.
+  CONDA_OVERRIDE_CUDA=13.0 braise_need_environment "$BRAISE_ENV" "$file" "a compiler, CUDA and libraries (3 GB)"
+}
+
 braise_need_product() {
+  if [[ $BRAISE_ENV == *-cuda ]]; then
+    braise_need_cuda_product
+    return
+  fi
   braise_need_environment "$BRAISE_ENV" "$BRAISE_ROOT/environment.yml" "a compiler and libraries"
 }
 
@@ -134,6 +161,11 @@ braise_jobs() {
 braise_cmake_arguments() {
   cmake_arguments=(-S "$BRAISE_ROOT" -B "$BRAISE_ROOT/build" -G Ninja -DCMAKE_PREFIX_PATH="$BRAISE_ENV"
     -DCMAKE_CXX_COMPILER="$BRAISE_ENV/bin/x86_64-conda-linux-gnu-g++")
+  # LibTorch's CMake files look for the toolkit in three ways, and would otherwise probe a GPU for its kind.
+  local toolkit=$BRAISE_ENV/targets/x86_64-linux
+  [[ $BRAISE_ENV != *-cuda ]] || cmake_arguments+=(-DCMAKE_CUDA_COMPILER="$BRAISE_ENV/bin/nvcc"
+    -DCMAKE_CUDA_HOST_COMPILER="$BRAISE_ENV/bin/x86_64-conda-linux-gnu-g++" -DCUDAToolkit_ROOT="$toolkit"
+    -DCUDA_TOOLKIT_ROOT_DIR="$toolkit" -DTORCH_CUDA_ARCH_LIST=9.0)
 }
 
 braise_is_configured() {

@@ -23,6 +23,10 @@ class Stash {
     }
   }
 
+  void free_device_copies() {
+    for (auto& [name, parked] : parked_) parked->release();
+  }
+
   void prefetch() {
     if (std::exchange(prefetched_, true)) return;
     for (auto& [name, parked] : parked_) parked->prefetch();
@@ -63,6 +67,8 @@ Tensor walk_forward_and_backward(const Model& model, Pass pass, const ComputeSpe
   for (int64_t index = 0; index < count; ++index) {
     RECORD_USER_SCOPE("block forward");
     Block& block = *blocks[index];
+    // A layer's copy to the host overlaps the horizon - 1 layers after it.
+    if (index >= horizon) stashes[index - horizon].free_device_copies();
     Tensors& saved = stashes[index].tensors();
     if (recomputed(block)) saved = flow;
     flow = block.forward(flow, pass, recomputed(block) ? nullptr : &saved);
