@@ -47,7 +47,7 @@ pack_bundle() {
   for library in "$build"/prefix/lib/lib*.so.* "$BRAISE_ENV"/lib/lib{stdc++.so.6,gcc_s.so.1}; do
     strip -o "$bundle/build/lib/${library##*/}" "$library"
   done
-  cp "$BRAISE_ROOT"/scripts/gpu-check "$bundle/scripts"
+  install "$BRAISE_ROOT"/scripts/gpu-check "$bundle/scripts"
   cp "$BRAISE_ROOT"/scripts/gpu_check/*.py "$bundle/scripts/gpu_check"
   cp "$BRAISE_ROOT"/tests/support/*.py "$bundle/tests/support"
   git -C "$BRAISE_ROOT" describe --always --dirty >"$bundle/commit" 2>/dev/null || echo unknown >"$bundle/commit"
