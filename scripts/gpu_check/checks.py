@@ -63,7 +63,7 @@ class Task:
             "model": {"architecture": architecture, "weights_dir": str(self.base), "config": config},
             "data": {"train_shards": str(shards), "row_length": 256, "shuffle": False},
             "batch": {"micro_rows": 2, "global_rows": 3},
-            "optimizer": {"beta2": 0.95, "weight_decay": 0.1},
+            "optimizer": {"beta1": 0.9, "clip_norm": 1.0, "beta2": 0.95, "weight_decay": 0.1},
             "schedule": {"peak": 1e-3, "minimum": 1e-4, "warmup_steps": 0, "decay_steps": self.steps},
             "checkpoint": {"every_steps": 1, "keep": 0},
         }

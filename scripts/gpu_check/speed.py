@@ -56,7 +56,7 @@ class Table:
 
     def add(self, label: str, timing: Timing) -> Timing:
         self.lines.append(
-            f"{label:46}{self.rate(timing):9,.0f} tokens/s {self.mfu(timing):6.1%} MFU "
+            f"{label:50}{self.rate(timing):9,.0f} tokens/s {self.mfu(timing):6.1%} MFU "
             f"{timing.peak_bytes / 1e9:5.1f} GB"
         )
         return timing
