@@ -5,6 +5,7 @@
 #include <arrow/io/file.h>
 #include <arrow/ipc/reader.h>
 #include <arrow/record_batch.h>
+#include <malloc.h>
 #include <parquet/arrow/reader.h>
 
 #include <stdexcept>
@@ -229,6 +230,9 @@ class ArrowRows : public TableRows {
 }  // namespace
 
 TableRows* braise_open_table(const std::string& path, bool parquet, const ColumnFilter& wanted) {
+  // Page buffers come and go in ever-changing sizes. Left to itself, glibc soon serves them from the heap,
+  // which then fragments and grows with the file.
+  ::mallopt(M_MMAP_THRESHOLD, 1 << 18);
   return new ArrowRows(path, parquet, wanted);
 }
 

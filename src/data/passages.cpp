@@ -115,7 +115,8 @@ class PassageReader : public RecordReader {
 std::vector<int32_t> encode_after(const TextModel& tokenizer, std::string_view context,
                                   std::string_view text) {
   if (!context.empty()) {
-    if (auto ids = try_to_encode_after(tokenizer, context, text)) return std::move(*ids);
+    if (auto ids = try_to_encode_after(tokenizer, context_before(context, context.size()), text))
+      return std::move(*ids);
     if (auto ids = try_to_encode_after(tokenizer, "\n", text)) return std::move(*ids);
   }
   return tokenizer.encode(text);

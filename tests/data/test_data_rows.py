@@ -5,6 +5,7 @@ import json
 import os
 import random
 import sys
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -175,6 +176,24 @@ def test_the_cache_is_keyed_on_content(data, tmp_path):
     assert data.prepare(path, max_context_width=4)["fingerprint"] != first["fingerprint"]
 
 
+def test_a_run_resumes_on_a_resaved_twin_but_not_on_other_data(data, tmp_path):
+    def words(name, content, steps):
+        (tmp_path / name).write_bytes(content)
+        return ["run", *data.words(name), f"trainer.max_steps={steps}"]
+
+    data.braise(*words("a.jsonl", b'{"text": "one"}\n{"text": "two"}\n', 1))
+    assert "the training rows differ" in data.braise.refuses(*words("a.csv", b"text\none\ntwO\n", 2))
+    assert data.braise.json(*words("a.csv", b"\xef\xbb\xbfText\r\none\r\ntwo\r\n", 2))["step"] == 2
+
+
+def test_the_job_carries_the_tokenizer_and_its_ids(data, tmp_path):
+    (tmp_path / "a.txt").write_text("text")
+    files = data.braise.json("run", *data.words("a.txt"), "--dry-run")["files"]
+    model = json.loads(Path(files[0]).read_text())["model"]
+    assert [model["config"][f"{name}_token_id"] for name in ("bos", "eos", "pad")] == [START, END, 258]
+    assert Tokenizer.from_file(f"{model['assets_dir']}/tokenizer.json").encode("é").ids == [START, 0xC3, 0xA9]
+
+
 def test_a_changed_template_rebuilds_the_cache(data, tmp_path, chat_tokenizer):
     path = write_json_lines(tmp_path / "a.jsonl", numbered_pairs(1))
     (tmp_path / "copy").mkdir()
@@ -248,8 +267,9 @@ def test_ten_times_the_data_takes_no_more_memory(data, tmp_path, monkeypatch, na
         process = data.start("prepare", path, wrapper, packing=True, shuffle=True, max_context_width=2048)
         return int(process.communicate()[0])
 
-    # The larger file has 20 MB more text, which is 160 MB more as ids and labels.
-    assert peak_kilobytes(10) < peak_kilobytes(1) + 4000
+    # The larger file has 20 MB more text, which is 160 MB more as ids and labels. The smaller one does not
+    # quite fill Parquet's page buffers.
+    assert peak_kilobytes(10) < peak_kilobytes(1) + 5000
 
 
 @pytest.mark.full

@@ -157,6 +157,15 @@ def test_tool_calls_pass_through_json_csv_and_parquet(data, save, tmp_path, chat
     assert data.preview(paths, tokenizer_name=chat_tokenizer.folder) == [expected] * 4
 
 
+def test_chats_that_arrow_holds_as_json_text(data, tmp_path, chat_tokenizer):
+    """That is how `datasets` saves messages whose contents are of mixed types."""
+    messages = [turn("user", [{"type": "text", "text": "Q"}]), turn("assistant", "A")]
+    cells = pa.array(map(json.dumps, messages), pa.json_())
+    pq.write_table(pa.table({"messages": pa.ListArray.from_arrays([0, 2], cells)}), tmp_path / "my.parquet")
+    expected = chat(chat_tokenizer, ("user", "Q", False), ("assistant", "A", True))
+    assert data.preview("my.parquet", tokenizer_name=chat_tokenizer.folder) == [expected]
+
+
 def test_a_chat_needs_a_template(data, save):
     path = save({"text": "fine"}, {"messages": [turn("user", "Q"), turn("assistant", "A")]})
     assert "no chat template" in data.refusal(path, skip_bad_records=True)
