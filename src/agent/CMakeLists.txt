@@ -1,3 +1,3 @@
 braise_library(agent PCH core
-  SOURCES engine.cpp folders.cpp generation.cpp launch.cpp progress.cpp run_folder.cpp saved_model.cpp
+  SOURCES engine.cpp folders.cpp generation.cpp launch.cpp progress.cpp ranks.cpp run_folder.cpp saved_model.cpp
   USES braise_data braise_formats braise_hub braise_job braise_text)

@@ -20,7 +20,8 @@ class Interrupted : public std::runtime_error {
 struct EngineCall {
   std::vector<std::string> arguments;  // The mode first; see docs/engine.md.
   std::string input;
-  fs::path log;  // Gets all that the engine prints. Empty: no log.
+  // Empty: one process, and no log. Otherwise a rank is started for each, which gets all that it prints.
+  std::vector<fs::path> logs;
   std::function<void(const Json&)> on_event;
   std::map<std::string, std::string> environment;  // Added to ours. It may hold secrets.
 };
@@ -29,7 +30,8 @@ struct EngineCall {
 fs::path engine_program();
 
 // Runs the engine to its end, printing its notes and warnings and passing on other events. The first request
-// to stop is forwarded, and a later Ctrl-C kills. Refuses or fails as the engine did, or throws Interrupted.
+// to stop is forwarded, and a later Ctrl-C kills. If a rank fails, the others are killed. Refuses or fails
+// with the first cause, or throws Interrupted.
 void run_engine(const EngineCall& call);
 
 }  // namespace braise

@@ -59,11 +59,10 @@ void agree_with_history(Launch& launch, const History& history) {
   wanted.data.fingerprint = stored.data.fingerprint;
   check_resumable(stored, wanted, history.origin);
   if (batch.global_rows != asked_rows) {
-    print_message(
-        fmt::format("A step still takes {} rows, as when this run began; model.train_batch_size={} only sets "
-                    "how many are "
-                    "computed at once. Another model.global_batch_size needs a new run.",
-                    batch.global_rows, batch.micro_rows));
+    print_warning(fmt::format(
+        "this run keeps the {} rows a step that it began with, where a new run would take {}. It trains "
+        "the same, with {} at a time on each rank",
+        batch.global_rows, asked_rows, batch.micro_rows));
   }
 }
 
@@ -148,12 +147,27 @@ std::string how_to_continue(const Job& job) {
   return fmt::format("The run can continue from {}.", display_path(checkpoints.front()));
 }
 
+std::string describe_layout(const Job& job) {
+  const ParallelSpec& layout = job.parallel;
+  return fmt::format(
+      "{} ranks: data {} x pipeline {} x context {} x tensor {}, shard degree {}; {} rows a step",
+      layout.world(), layout.data(), layout.pipeline, layout.context, layout.tensor, layout.shard_degree,
+      job.batch.global_rows);
+}
+
 // Until the engine has started, it may still refuse the job, and then `changes` are taken back.
 Json run_to_the_end(const Launch& launch, Changes& changes) {
   const Job& job = launch.job;
   const fs::path run_dir = job.output.run_dir;
-  EngineCall call{{"train", run_dir / kJobFile}, "", new_log_path(run_dir), {}, launch.environment};
-  changes.write(call.log, fmt::format("braise {} started the run {}\n", kVersion, job.name));
+  EngineCall call{{"train", run_dir / kJobFile},
+                  "",
+                  new_log_paths(run_dir, job.parallel.devices),
+                  {},
+                  launch.environment};
+  for (const fs::path& log : call.logs) {
+    changes.write(log, fmt::format("braise {} started the run {}\n", kVersion, job.name));
+  }
+  if (job.parallel.world() > 1) print_message(describe_layout(job));
   ProgressView view(job.output.log_every_steps);
   Json start;
   Json end;
@@ -164,7 +178,7 @@ Json run_to_the_end(const Launch& launch, Changes& changes) {
   };
   try {
     run_engine(call);
-    if (end.is_null()) fail("the engine ended without a result; the log is {}", call.log.string());
+    if (end.is_null()) fail("the engine ended without a result; the log is {}", call.logs[0].string());
   } catch (const std::exception& error) {
     if (start.is_null() && dynamic_cast<const InputError*>(&error) != nullptr) throw;
     changes.keep();
@@ -189,6 +203,12 @@ std::vector<fs::path> write_launch_files(Launch launch) {
 Json train(Launch launch) {
   const Job& job = launch.job;
   const fs::path run_dir = job.output.run_dir;
+  if (job.parallel.nodes > 1) {
+    refuse(
+        "trainer.num_nodes is {}, and `run` starts ranks only on this machine. Set trainer.num_nodes=1, or "
+        "add --dry-run to write the job for a launcher of your own",
+        job.parallel.nodes);
+  }
   const FolderLock run_lock(run_dir, FolderLock::Mode::kExclusive);
   std::optional<FolderLock> checkpoint_lock;
   if (!is_within(job.checkpoint.dir, run_dir)) {

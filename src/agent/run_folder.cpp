@@ -182,9 +182,14 @@ Json last_metrics(const fs::path& run_dir) {
   return metrics.is_object() ? metrics : Json::object();
 }
 
-fs::path new_log_path(const fs::path& run_dir) {
-  const auto path = [&](const std::string& stamp) { return run_dir / kLogFolder / (stamp + ".log"); };
-  return path(unused_stamp([&](const std::string& stamp) { return is_present(path(stamp)); }));
+std::vector<fs::path> new_log_paths(const fs::path& run_dir, int64_t ranks) {
+  const fs::path folder = run_dir / kLogFolder;
+  const std::string stamp =
+      unused_stamp([&](const std::string& name) { return is_present(folder / (name + ".log")); });
+  std::vector<fs::path> paths = {folder / (stamp + ".log")};
+  for (int64_t rank = 1; rank < ranks; ++rank)
+    paths.push_back(folder / fmt::format("{}.rank{}.log", stamp, rank));
+  return paths;
 }
 
 bool holds_results(const Job& job) {

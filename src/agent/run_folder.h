@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "agent/folders.h"
 #include "formats/checkpoint.h"
@@ -34,8 +35,8 @@ std::optional<Manifest> finish_record(const fs::path& checkpoint_dir);
 // The last whole line of metrics.jsonl, or an empty object.
 Json last_metrics(const fs::path& run_dir);
 
-// A new name for a launch's log.
-fs::path new_log_path(const fs::path& run_dir);
+// New names for a launch's logs, by rank.
+std::vector<fs::path> new_log_paths(const fs::path& run_dir, int64_t ranks);
 
 // Whether an earlier launch left metrics, checkpoints or models where `job` would write its own.
 bool holds_results(const Job& job);

@@ -2,10 +2,12 @@
 
 #include <fcntl.h>
 #include <poll.h>
+#include <sched.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cerrno>
 #include <cstring>
@@ -49,7 +51,7 @@ std::vector<std::string> environment_with(const std::map<std::string, std::strin
 }
 
 // Runs between fork and exec, where nothing may allocate.
-[[noreturn]] void become(char* const* arguments, char* const* environment,
+[[noreturn]] void become(const ProcessSpec& spec, char* const* arguments, char* const* environment,
                          const std::array<Descriptor, 3>& streams, pid_t parent) {
   ::setpgid(0, 0);
   ::prctl(PR_SET_PDEATHSIG, SIGKILL);
@@ -58,6 +60,11 @@ std::vector<std::string> environment_with(const std::map<std::string, std::strin
     ::dup2(streams[stream].get(), stream);
     ::fcntl(stream, F_SETFD, 0);  // dup2 keeps the flag when the two are the same.
   }
+  if (spec.inherited >= 0) ::fcntl(spec.inherited, F_SETFD, 0);
+  cpu_set_t cpus;
+  CPU_ZERO(&cpus);
+  for (const int cpu : spec.cpus) CPU_SET(cpu, &cpus);
+  if (!spec.cpus.empty()) ::sched_setaffinity(0, sizeof cpus, &cpus);
   for (const int number : kQueuedSignals) std::signal(number, SIG_DFL);
   sigset_t none;
   sigemptyset(&none);
@@ -66,6 +73,30 @@ std::vector<std::string> environment_with(const std::map<std::string, std::strin
   const char* cause = std::strerror(errno);
   [[maybe_unused]] const ssize_t written = ::write(STDERR_FILENO, cause, std::strlen(cause));
   ::_exit(127);
+}
+
+int wait_for(pid_t id) {
+  int status = W_EXITCODE(kExitFailure, 0);
+  while (::waitpid(id, &status, 0) < 0 && errno == EINTR) {
+  }
+  return status;
+}
+
+void send_some(const Descriptor& pipe, std::string& pending) {
+  const ssize_t count = ::write(pipe.get(), pending.data(), pending.size());
+  if (count >= 0) pending.erase(0, count);
+  if (count < 0 && errno == EPIPE) pending.clear();  // Its exit status will say why it stopped reading.
+}
+
+void receive_some(Descriptor& pipe, std::string& pending) {
+  std::array<char, 1 << 14> buffer;
+  const ssize_t count = ::read(pipe.get(), buffer.data(), buffer.size());
+  if (count > 0) {
+    pending.append(buffer.data(), count);
+  } else if (count == 0 || errno != EINTR) {
+    if (!pending.empty()) pending += '\n';
+    pipe.close();
+  }
 }
 
 }  // namespace
@@ -103,17 +134,17 @@ int SignalQueue::take() const {
   return ::read(read_end_.get(), &number, 1) == 1 ? number : 0;
 }
 
-ChildProcess::ChildProcess(const std::vector<std::string>& arguments, std::string input,
-                           const std::map<std::string, std::string>& environment) {
-  const std::vector<std::string> entries = environment_with(environment);
-  const std::vector<char*> argv = null_terminated(arguments);
-  const std::vector<char*> envp = null_terminated(entries);
+void ChildProcesses::start(const ProcessSpec& spec) {
+  const std::vector<std::string> entries = environment_with(spec.environment);
+  const std::vector<char*> arguments = null_terminated(spec.arguments);
+  const std::vector<char*> environment = null_terminated(entries);
+  Child& child = children_.emplace_back();
   std::array<Descriptor, 3> theirs;
-  open_pipe(theirs[0], input_.descriptor);
-  open_pipe(outputs_[0].descriptor, theirs[1]);
-  open_pipe(outputs_[1].descriptor, theirs[2]);
-  ::fcntl(input_.descriptor.get(), F_SETFL, O_NONBLOCK);
-  input_.unread = std::move(input);
+  open_pipe(theirs[0], child.streams[0].descriptor);
+  open_pipe(child.streams[1].descriptor, theirs[1]);
+  open_pipe(child.streams[2].descriptor, theirs[2]);
+  ::fcntl(child.streams[0].descriptor.get(), F_SETFL, O_NONBLOCK);
+  child.streams[0].pending = spec.input;
 
   // Until the child has reset them, our handlers would run in it too, and queue a signal twice.
   sigset_t all;
@@ -121,81 +152,95 @@ ChildProcess::ChildProcess(const std::vector<std::string>& arguments, std::strin
   sigfillset(&all);
   ::pthread_sigmask(SIG_SETMASK, &all, &earlier);
   const pid_t parent = ::getpid();
-  id_ = ::fork();
-  if (id_ == 0) become(argv.data(), envp.data(), theirs, parent);
+  child.id = ::fork();
+  if (child.id == 0) become(spec, arguments.data(), environment.data(), theirs, parent);
   const int cause = errno;
   ::pthread_sigmask(SIG_SETMASK, &earlier, nullptr);
-  if (id_ < 0) fail("cannot start {}: {}", arguments[0], std::strerror(cause));
-  ::setpgid(id_, id_);  // Whichever of us runs first, the group exists from here on.
+  if (child.id < 0) fail("cannot start {}: {}", spec.arguments[0], std::strerror(cause));
+  ::setpgid(child.id, child.id);  // Whichever of us runs first, the group exists from here on.
 }
 
-ChildProcess::~ChildProcess() {
-  signal_group(SIGKILL);
-  if (id_ > 0) wait();
-}
-
-void ChildProcess::signal(int number) const {
-  if (id_ > 0) ::kill(id_, number);
-}
-
-void ChildProcess::signal_group(int number) const {
-  if (id_ > 0) ::kill(-id_, number);
-}
-
-int ChildProcess::wait() {
-  int status = W_EXITCODE(kExitFailure, 0);
-  while (::waitpid(id_, &status, 0) < 0 && errno == EINTR) {
+ChildProcesses::~ChildProcesses() {
+  signal_groups(SIGKILL);
+  for (const Child& child : children_) {
+    if (child.id > 0) wait_for(child.id);
   }
-  id_ = -1;
-  return status;
 }
 
-ChildProcess::Notice ChildProcess::next(const SignalQueue& signals) {
+bool ChildProcesses::any_running() const {
+  return std::ranges::any_of(children_, [](const Child& child) { return child.id > 0; });
+}
+
+void ChildProcesses::signal(int number) const {
+  for (const Child& child : children_) {
+    if (child.id > 0) ::kill(child.id, number);
+  }
+}
+
+void ChildProcesses::signal_groups(int number) const {
+  for (const Child& child : children_) {
+    if (child.id > 0) ::kill(-child.id, number);
+  }
+}
+
+ChildProcesses::Notice ChildProcesses::next(const SignalQueue& signals,
+                                            std::optional<Clock::time_point> deadline) {
   while (true) {
-    if (const int number = signals.take()) return {Notice::Kind::kSignal, "", number};
-    for (Stream& stream : outputs_) {
-      const size_t end = stream.unread.find('\n');
-      if (end == std::string::npos) continue;
-      Notice notice{&stream == outputs_.data() ? Notice::Kind::kOutputLine : Notice::Kind::kErrorLine,
-                    stream.unread.substr(0, end)};
-      stream.unread.erase(0, end + 1);
-      return notice;
+    if (const int number = signals.take()) return {Notice::Kind::kSignal, 0, "", number};
+    for (size_t index = 0; index < children_.size(); ++index) {
+      if (std::optional<Notice> notice = take_notice(index)) return *std::move(notice);
     }
-    if (outputs_[0].descriptor.get() < 0 && outputs_[1].descriptor.get() < 0) break;
-    transfer(signals);
+    int timeout = -1;
+    if (deadline) {
+      timeout =
+          static_cast<int>(std::chrono::ceil<std::chrono::milliseconds>(*deadline - Clock::now()).count());
+      if (timeout <= 0) return {Notice::Kind::kDeadline};
+    }
+    transfer(signals, timeout);
   }
-  const int status = wait();
-  if (WIFSIGNALED(status)) return {Notice::Kind::kKilled, "", WTERMSIG(status)};
-  return {Notice::Kind::kExited, "", WEXITSTATUS(status)};
 }
 
-void ChildProcess::transfer(const SignalQueue& signals) {
-  if (input_.unread.empty()) input_.descriptor.close();
-  std::array<pollfd, 4> watched = {{{outputs_[0].descriptor.get(), POLLIN, 0},
-                                    {outputs_[1].descriptor.get(), POLLIN, 0},
-                                    {input_.descriptor.get(), POLLOUT, 0},
-                                    {signals.descriptor(), POLLIN, 0}}};
-  if (::poll(watched.data(), watched.size(), -1) < 0) {
+std::optional<ChildProcesses::Notice> ChildProcesses::take_notice(size_t index) {
+  Child& child = children_[index];
+  for (const int stream : {STDOUT_FILENO, STDERR_FILENO}) {
+    std::string& pending = child.streams[stream].pending;
+    const size_t end = pending.find('\n');
+    if (end == std::string::npos) continue;
+    Notice notice{stream == STDOUT_FILENO ? Notice::Kind::kOutputLine : Notice::Kind::kErrorLine, index,
+                  pending.substr(0, end)};
+    pending.erase(0, end + 1);
+    return notice;
+  }
+  const bool is_open = child.streams[1].descriptor.get() >= 0 || child.streams[2].descriptor.get() >= 0;
+  if (is_open || child.id < 0) return std::nullopt;
+  const int status = wait_for(std::exchange(child.id, -1));
+  if (WIFSIGNALED(status)) return Notice{Notice::Kind::kKilled, index, "", WTERMSIG(status)};
+  return Notice{Notice::Kind::kExited, index, "", WEXITSTATUS(status)};
+}
+
+void ChildProcesses::transfer(const SignalQueue& signals, int timeout_milliseconds) {
+  std::vector<pollfd> watched = {{signals.descriptor(), POLLIN, 0}};
+  for (Child& child : children_) {
+    auto& [input, output, errors] = child.streams;
+    if (input.pending.empty()) input.descriptor.close();
+    watched.push_back({input.descriptor.get(), POLLOUT, 0});
+    watched.push_back({output.descriptor.get(), POLLIN, 0});
+    watched.push_back({errors.descriptor.get(), POLLIN, 0});
+  }
+  if (::poll(watched.data(), watched.size(), timeout_milliseconds) < 0) {
     if (errno == EINTR) return;
     fail("cannot wait for a child process: {}", std::strerror(errno));
   }
-  for (size_t at = 0; at < outputs_.size(); ++at) {
-    if (watched[at].revents == 0) continue;
-    Stream& stream = outputs_[at];
-    std::array<char, 1 << 14> buffer;
-    const ssize_t count = ::read(stream.descriptor.get(), buffer.data(), buffer.size());
-    if (count > 0) {
-      stream.unread.append(buffer.data(), count);
-    } else if (count == 0 || errno != EINTR) {
-      if (!stream.unread.empty()) stream.unread += '\n';
-      stream.descriptor.close();
+  auto result = watched.begin();
+  for (Child& child : children_) {
+    for (Stream& stream : child.streams) {
+      if ((++result)->revents == 0) continue;
+      if (result->events == POLLOUT) {
+        send_some(stream.descriptor, stream.pending);
+      } else {
+        receive_some(stream.descriptor, stream.pending);
+      }
     }
-  }
-  if (watched[2].revents != 0) {
-    const ssize_t count = ::write(input_.descriptor.get(), input_.unread.data(), input_.unread.size());
-    if (count >= 0) input_.unread.erase(0, count);
-    if (count < 0 && errno == EPIPE)
-      input_.unread.clear();  // Its exit status will say why it stopped reading.
   }
 }
 

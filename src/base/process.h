@@ -3,8 +3,10 @@
 #include <sys/types.h>
 
 #include <array>
+#include <chrono>
 #include <csignal>
 #include <map>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -52,42 +54,56 @@ class SignalQueue {
   std::vector<std::pair<int, struct sigaction>> earlier_actions_;
 };
 
-// A program whose output we read by lines. It has its own process group, so that the terminal's signals reach
-// only us, and it is killed when this object or the thread that made it ends, however that happens.
-class ChildProcess {
+struct ProcessSpec {
+  std::vector<std::string> arguments;
+  std::string input;                               // All of its standard input.
+  std::map<std::string, std::string> environment;  // Added to ours.
+  std::vector<int> cpus;                           // Where it may run. Empty: wherever we may.
+  int inherited = -1;                              // A descriptor of ours that stays open in it.
+};
+
+// Programs whose output we read by lines. Each has its own process group, so that the terminal's signals
+// reach only us, and is killed when this object or the thread that started it ends, however that happens.
+class ChildProcesses {
  public:
+  using Clock = std::chrono::steady_clock;
+
   struct Notice {
-    enum class Kind { kOutputLine, kErrorLine, kSignal, kExited, kKilled };
+    enum class Kind { kOutputLine, kErrorLine, kExited, kKilled, kSignal, kDeadline };
     Kind kind;
+    size_t child = 0;  // In the order of starting.
     std::string line;  // Without its line feed.
-    int number = 0;    // The signal that we received, the exit status, or the signal that killed it.
+    int number = 0;    // The exit status, the signal that killed it, or the signal that we received.
   };
 
-  // `input` is all of its standard input, and `environment` is added to ours.
-  ChildProcess(const std::vector<std::string>& arguments, std::string input,
-               const std::map<std::string, std::string>& environment);
-  ~ChildProcess();
-  ChildProcess(const ChildProcess&) = delete;
-  ChildProcess& operator=(const ChildProcess&) = delete;
+  ChildProcesses() = default;
+  ~ChildProcesses();
+  ChildProcesses(const ChildProcesses&) = delete;
+  ChildProcesses& operator=(const ChildProcesses&) = delete;
 
-  // Waits for the next thing to happen. kExited or kKilled comes last, after all of the output.
-  Notice next(const SignalQueue& signals);
+  void start(const ProcessSpec& spec);
+  bool any_running() const;
+
+  // Waits for the next thing to happen. A child's kExited or kKilled comes after all of its output.
+  Notice next(const SignalQueue& signals, std::optional<Clock::time_point> deadline);
 
   void signal(int number) const;
-  void signal_group(int number) const;
+  void signal_groups(int number) const;
 
  private:
   struct Stream {
     Descriptor descriptor;
-    std::string unread;
+    std::string pending;
+  };
+  struct Child {
+    pid_t id = -1;                  // -1 once it has been waited for
+    std::array<Stream, 3> streams;  // stdin, stdout, stderr
   };
 
-  void transfer(const SignalQueue& signals);
-  int wait();
+  std::optional<Notice> take_notice(size_t index);
+  void transfer(const SignalQueue& signals, int timeout_milliseconds);
 
-  pid_t id_ = -1;
-  Stream input_;
-  std::array<Stream, 2> outputs_;  // stdout, stderr
+  std::vector<Child> children_;
 };
 
 }  // namespace braise

@@ -7,6 +7,7 @@ import select
 import shutil
 import signal
 import subprocess
+import sys
 
 import pytest
 from support.programs import BIN, Braise, json_lines
@@ -149,7 +150,7 @@ def test_a_changed_recipe_is_refused_by_name(braise, finished, tmp_path):
 
 def test_a_resumed_run_keeps_its_batch_and_says_so(braise, finished, run_dir):
     result = braise(*RUN, "model.train_batch_size=1", "trainer.max_steps=4")
-    assert "keeps the 2 that it began with" in result.stderr
+    assert "keeps the 2 rows a step that it began with" in result.stderr
     assert json.loads((run_dir / "job.json").read_text())["batch"] == {"micro_rows": 1, "global_rows": 2}
     assert steps(run_dir) == [1, 2, 3, 4]
 
@@ -158,7 +159,7 @@ def test_a_resumed_run_keeps_its_batch_and_says_so(braise, finished, run_dir):
 def test_a_signal_saves_and_the_run_resumes(braise, run_dir, number):
     with live_run(braise, ENDLESS, "--json") as process:
         os.killpg(process.pid, number)
-        output, messages = process.communicate(timeout=300)
+        output, messages = process.communicate(timeout=120)
     summary = json.loads(output)
     assert (process.returncode, summary["status"]) == (1, "stopped")
     assert "Run the same command to continue" in messages
@@ -188,7 +189,7 @@ def test_one_request_is_forwarded_and_a_second_ctrl_c_kills(braise, tmp_path):
         with pytest.raises(subprocess.TimeoutExpired):
             process.wait(timeout=0.3)
         os.killpg(process.pid, signal.SIGINT)
-        assert process.wait(timeout=300) == 1
+        assert process.wait(timeout=120) == 1
         assert "interrupted\nThe run has no checkpoint yet" in process.stderr.read()
     assert (tmp_path / "signals").read_text() == "signal\n"
 
@@ -202,7 +203,7 @@ def test_a_live_run_is_locked_and_its_engine_dies_with_it(braise, tmp_path):
             )
         engine = os.pidfd_open(int((tmp_path / "engine.pid").read_text()))
         process.kill()
-        assert select.select([engine], [], [], 300)[0]
+        assert select.select([engine], [], [], 120)[0]
         os.close(engine)
     assert braise.json(*RUN, shared)["status"] == "finished"
 
@@ -342,3 +343,66 @@ def test_a_terminal_gets_a_live_line(braise, tmp_path):
     assert "tokens/s" in live
     assert "left" in live
     assert "\n" not in live
+
+
+RANK_REPORT = """
+import json, os, socket
+rank = int(os.environ["RANK"])
+address = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+if rank == 0:
+    listener = socket.socket(fileno=int(os.environ["BRAISE_STORE_FD"]))
+    assert listener.getsockname() == address
+    assert sorted(listener.accept()[0].recv(1) for _ in range(2)) == [b"1", b"2"]
+    print('{"event":"end","status":"finished","step":3}')
+else:
+    socket.create_connection(address).send(str(rank).encode())
+names = "LOCAL_RANK WORLD_SIZE LOCAL_WORLD_SIZE MASTER_ADDR OMP_NUM_THREADS"
+print(json.dumps([os.environ[name] for name in names.split()]))
+"""
+
+
+def test_ranks_meet_and_each_has_a_log(braise, tmp_path, run_dir):
+    (tmp_path / "rank.py").write_text(RANK_REPORT)
+    del braise.env["OMP_NUM_THREADS"]
+    env = {**stand_in(tmp_path, f"exec '{sys.executable}' rank.py"), "RANK": "7"}
+    assert "3 ranks: data 3 x pipeline 1" in braise(*RUN, "trainer.devices=3", env=env).stderr
+    reports = [json.loads(log.read_text().splitlines()[-1]) for log in sorted((run_dir / "logs").iterdir())]
+    assert [report[:4] for report in reports] == [[str(rank), "3", "3", "127.0.0.1"] for rank in range(3)]
+    assert 3 <= sum(int(report[4]) for report in reports) <= max(3, len(os.sched_getaffinity(0)))
+
+    assert "trainer.num_nodes" in refuses_without_a_trace(braise, *RUN, "trainer.num_nodes=2")
+    assert braise.json(*RUN, "trainer.num_nodes=2", "--dry-run")["files"]
+
+
+@pytest.mark.parametrize(
+    ("cause", "expected"),
+    [
+        ("kill -KILL $$", "rank 1: the engine was killed by signal 9"),
+        ("""echo '{"event":"error","message":"the disk is full"}'; exit 1""", "rank 1: the disk is full"),
+    ],
+)
+def test_the_first_real_cause_is_shown_and_the_other_ranks_end(braise, tmp_path, cause, expected):
+    for name in ("lost", "hanging"):
+        os.mkfifo(tmp_path / name)
+    body = f"""case $RANK in
+        0) echo '{{"event":"error","message":"lost a peer","secondary":true}}'; echo > lost; exit 1;;
+        1) read < hanging; read < lost; {cause};;
+        2) echo $$ > survivor; echo > hanging; exec sleep 3000;;
+    esac"""
+    message = braise(*RUN, "trainer.devices=3", status=1, env=stand_in(tmp_path, body)).stderr
+    assert expected in message
+    assert ".rank1.log" in message
+    assert "lost a peer" not in message
+    assert not os.path.exists(f"/proc/{int((tmp_path / 'survivor').read_text())}")
+
+
+def test_every_rank_hears_a_request_to_stop(braise, tmp_path):
+    os.mkfifo(tmp_path / "ready")
+    body = f"""stop() {{ touch stopped$RANK; echo '{{"event":"end","status":"stopped","step":0}}'; exit; }}
+        trap stop TERM
+        if ((RANK == 1)); then echo > ready; else read < ready; echo '{START}'; fi
+        while true; do sleep 0.05; done"""
+    with live_run(braise, "trainer.devices=2", env=stand_in(tmp_path, body), until="parameters") as process:
+        process.terminate()
+        assert "Stopped tiny" in process.communicate(timeout=120)[0]
+    assert sorted(path.name for path in tmp_path.glob("stopped*")) == ["stopped0", "stopped1"]

@@ -75,7 +75,7 @@ class Machine:
 
     def run(self, *words, status=0, stdin="", program=None):
         process = self.start(*words, program=program)
-        output, messages = process.communicate(stdin, timeout=300)
+        output, messages = process.communicate(stdin, timeout=120)
         assert process.returncode == status, messages
         return output, messages
 
@@ -131,7 +131,7 @@ def test_an_interrupted_installation_recovers(machine, tmp_path):
 def test_several_at_once_install_and_build_once(machine):
     processes = [machine.install().start() if first else machine.start() for first in (True, False, False)]
     for process in processes:
-        process.communicate(timeout=300)
+        process.communicate(timeout=120)
     assert [process.returncode for process in processes] == [0, 0, 0]
     assert machine.calls() == FIRST_TIME
 
