@@ -180,9 +180,11 @@ Json run_to_the_end(const Launch& launch, Changes& changes) {
     run_engine(call);
     if (end.is_null()) fail("the engine ended without a result; the log is {}", call.logs[0].string());
   } catch (const std::exception& error) {
-    if (start.is_null() && dynamic_cast<const InputError*>(&error) != nullptr) throw;
+    const bool refused = dynamic_cast<const InputError*>(&error) != nullptr;
+    if (refused && start.is_null()) throw;
     changes.keep();
-    fail("{}\n{}", error.what(), how_to_continue(job));
+    fail("{}{}\n{}", error.what(), refused ? "\nThe log is " + call.logs[0].string() : "",
+         how_to_continue(job));
   }
   changes.keep();
   const int64_t step = end.at("step");

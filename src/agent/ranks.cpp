@@ -67,7 +67,7 @@ void divide_cores(std::vector<ProcessSpec>& processes) {
 }  // namespace
 
 LocalRanks plan_local_ranks(const ProcessSpec& process, int64_t count) {
-  LocalRanks ranks{std::vector<ProcessSpec>(count, process)};
+  LocalRanks ranks{std::vector<ProcessSpec>(count, process), Descriptor()};
   int port = 0;
   if (count > 1) {
     ranks.store_socket = listen_on_loopback(port);

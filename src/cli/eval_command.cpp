@@ -48,8 +48,7 @@ void prepare_rows(SavedModel& model, const Invocation& invocation, const fs::pat
     if (again.data.fingerprint != data.fingerprint) {
       refuse(
           "the training files of {} have changed, so the records that it held out cannot be found again; "
-          "name "
-          "other data with --data PATH",
+          "name other data with --data PATH",
           display_path(model.folder));
     }
   } else {

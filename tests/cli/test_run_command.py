@@ -201,10 +201,11 @@ def test_a_live_run_is_locked_and_its_engine_dies_with_it(braise, tmp_path):
             assert f"in use by another run (process {process.pid}" in refuses_without_a_trace(
                 braise, *RUN, *words
             )
-        engine = os.pidfd_open(int((tmp_path / "engine.pid").read_text()))
-        process.kill()
-        assert select.select([engine], [], [], 120)[0]
-        os.close(engine)
+        # The pipe's end of file says that the engine has gone, whoever reaps it.
+        with open(f"/proc/{int((tmp_path / 'engine.pid').read_text())}/fd/2", "rb") as engine:
+            process.kill()
+            assert select.select([engine], [], [], 120)[0]
+            assert engine.read() == b""
     assert braise.json(*RUN, shared)["status"] == "finished"
 
 
