@@ -4,7 +4,7 @@ run:
 
 trainer:
   accelerator: cpu
-  max_steps: 600
+  max_steps: 500
   log_every_n_steps: 50
 
 exp_manager:

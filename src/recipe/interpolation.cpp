@@ -185,7 +185,8 @@ class Resolver {
       if (!resolve_scalar(lineage)) throw DependsOnBroken();
       Node* child = lineage.back()->child(name);
       if (child == nullptr) {
-        suggest(*lineage.back(), name);
+        dead_end_ = lineage.back();
+        missing_name_ = name;
         return nullptr;
       }
       lineage.push_back(child);
@@ -194,11 +195,14 @@ class Resolver {
     return lineage.back();
   }
 
-  void suggest(const Node& parent, const std::string& name) {
+  std::string suggestion() const {
+    // Comparing is slow, and a file can hold thousands of wrong references.
+    if (dead_end_ == nullptr || missing_name_.size() > 100 || problems_.messages().size() > 20) return "";
     std::vector<std::string> keys;
-    keys.reserve(parent.children.size());
-    for (const Node& child : parent.children) keys.push_back(child.key);
-    suggestion_ = name.size() > 100 ? "" : nearest_word(name, keys);
+    keys.reserve(dead_end_->children.size());
+    for (const Node& child : dead_end_->children) keys.push_back(child.key);
+    const std::string nearest = dead_end_->is_map() ? nearest_word(missing_name_, keys) : "";
+    return nearest.empty() ? "" : fmt::format("; did you mean {}?", nearest);
   }
 
   Json copy_of(const Node& node) {
@@ -208,12 +212,9 @@ class Resolver {
   }
 
   Json value_of(const std::string& reference) {
-    suggestion_.clear();
+    dead_end_ = nullptr;
     const Node* node = look_up(reference);
-    if (node == nullptr) {
-      refuse("${{{}}} names a key that is not set{}", reference,
-             suggestion_.empty() ? "" : fmt::format("; did you mean {}?", suggestion_));
-    }
+    if (node == nullptr) refuse("${{{}}} names a key that is not set{}", reference, suggestion());
     if (node->is_mandatory()) refuse("${{{}}} is ???, so it must be given a value", reference);
     return copy_of(*node);
   }
@@ -223,6 +224,8 @@ class Resolver {
     const char* value = std::getenv(name.c_str());
     if (value == nullptr && arguments.size() == 1) refuse("the environment variable {} is not set", name);
     if (value == nullptr) return arguments[1].is_null() ? Json() : Json(python_text(arguments[1]));
+    if (find_invalid_utf8(value) != std::string::npos)
+      refuse("the environment variable {} is not UTF-8", name);
     if (is_secret_variable(name)) {
       pending_.back().secret = true;
       secrets_.add(value);
@@ -277,7 +280,9 @@ class Resolver {
   Secrets& secrets_;
   Problems& problems_;
   std::vector<Pending> pending_;
-  std::string suggestion_;  // From the last look-up that failed.
+  // Where the last look-up that failed came to an end, and what it wanted there.
+  const Node* dead_end_ = nullptr;
+  std::string missing_name_;
   size_t values_ = 0;
   size_t bytes_ = 0;
 };

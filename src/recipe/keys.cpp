@@ -130,7 +130,8 @@ overrides. A key that is left out, null or empty has its default. Each key is in
 - **no effect**: it is accepted, because upstream's recipes hold it, and cannot change the result.
 - **only ...**: any other value asks for something that Braise does not do, and is refused.
 
-Counts are at most 2,000,000,000. The keys of the last section stand outside the recipe: give them as overrides.
+Listed words may be in any letter case. Counts are at most 2,000,000,000.
+The keys of the last section stand outside the recipe: give them as overrides.
 )";
 
 std::string class_of(const Key& key, const std::string& path) {

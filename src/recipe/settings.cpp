@@ -46,8 +46,8 @@ Json as_text(const Json& value) {
 
 // The value in the form that Settings hands out, or null if the domain does not hold it.
 Json normalized(const Json& written, const Domain& domain) {
-  if (Json word = as_text(written); word.is_string()) {
-    if (std::ranges::count(split(domain.words, '|'), word.get<std::string>()) > 0) return word;
+  for (const std::string& word : split(domain.words, '|')) {
+    if (written.is_primitive() && lower_case(python_text(written)) == lower_case(word)) return word;
   }
   Json value = unquoted(written);
   switch (domain.type) {

@@ -27,6 +27,17 @@ std::string mend_escapes(std::string text) {
   return text;
 }
 
+// Text pasted from a web page or a chat often has one of these, and YAML's own complaint would not name it.
+void refuse_pasted_text(const std::string& text, const std::string& file) {
+  for (const auto& [mark, advice] : {std::pair{"\u00a0", "a no-break space; type a plain space in its place"},
+                                     {"```", "a Markdown fence; remove that line"}}) {
+    const size_t at = text.find(mark);
+    if (at == std::string::npos) continue;
+    const auto line = 1 + std::ranges::count(std::string_view(text).substr(0, at), '\n');
+    refuse("{}:{}: this is not valid YAML: it holds {}", file, line, advice);
+  }
+}
+
 // Builds the tree from parser events, so that it can stop as soon as a limit is passed.
 class TreeBuilder final : public YAML::EventHandler {
  public:
@@ -64,6 +75,7 @@ class TreeBuilder final : public YAML::EventHandler {
     const bool is_key = !open_.empty() && open_.back().node.is_map() && !open_.back().key;
     if (is_key) {
       open_.back().key_merges = tag == "?" && value == "<<";
+      if (value.starts_with("\u00a0")) refuse_pasted_text(text_, file_);
     } else {
       try {
         node.scalar = typed(node.text(), tag);
@@ -295,6 +307,7 @@ Node parse_yaml(const std::string& text, const std::string& file) {
     while (parser.HandleNextDocument(builder)) {
     }
   } catch (const YAML::Exception& error) {
+    refuse_pasted_text(text, file);
     // What follows a colon in the message is a piece of the file, which could be a secret.
     refuse(
         "{}: this is not valid YAML: {} (column {}). Check the indentation (spaces, not tabs), brackets and "

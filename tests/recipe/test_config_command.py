@@ -127,6 +127,11 @@ BAD_FILES = {
     "tab": ("model:\n\tseed: 1\n", "my.yaml:2"),
     "open bracket": ("model: [1, 2\nrun: 3\n", "not valid YAML"),
     "open quote": ('run:\n  name: "a\nmodel:\n  seed: 1\n', "my.yaml:2: this is not valid YAML"),
+    "no-break indentation": (
+        "model:\n\u00a0\u00a0seed: 1\n",
+        "my.yaml:2: this is not valid YAML: it holds a no-break",
+    ),
+    "fence": ("```yaml\nmodel: {}\n```\n", "my.yaml:1: this is not valid YAML: it holds a Markdown fence"),
     "stray comma": (",\n", "my.yaml:1"),
     "duplicate": (
         "model:\n  seed: 1\n  seed: 2\n",
@@ -152,6 +157,7 @@ BAD_FILES = {
         "model:\n  seed: 1\n  a: ${.sed}\n",
         "my.yaml:3: model.a: ${.sed} names a key that is not",
     ),
+    "suggested reference": ("seed: 1\na: ${.sed}\n", "did you mean seed?"),
     "unknown resolver": ("a: ${eval:1}\n", "the resolver eval is unknown"),
     "unset variable": ("a: ${oc.env:BRAISE_UNSET}\n", "BRAISE_UNSET is not set"),
     "zero divisor": ("a: ${divide_ceil:1,0}\n", "divide by zero"),

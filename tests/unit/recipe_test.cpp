@@ -151,6 +151,7 @@ const std::vector<Mapping>& mappings() {
       {"model.max_context_width=64", "/data/row_length", 64},
       {"model.max_context_width=64", "/model/architecture/max_positions", 64},
       {"model.data.columns={prompt:q,completion:a}", "/data/columns", {{"completion", "a"}, {"prompt", "q"}}},
+      {"model.data.dataset_type=Synthetic", "/data/synthetic", true},
       {"model.data.packing=false", "/data/packing", false},
       {"model.data.shuffle=false", "/data/shuffle", false},
       {"model.data.skip_bad_records=true", "/data/skip_bad_records", true},
