@@ -49,5 +49,7 @@ def test_the_cuda_environment_replaces_packages_and_keeps_the_rest():
     merged = packages(setup("1", "braise_cuda_packages"))
     names = [package.split("=")[0] for package in merged]
     assert len(names) == len(set(names))
-    assert {package.split("=")[0] for package in packages((ROOT / "environment.yml").read_text())} < set(names)
+    assert {package.split("=")[0] for package in packages((ROOT / "environment.yml").read_text())} < set(
+        names
+    )
     assert "cuda" in merged[names.index("libtorch")]

@@ -85,7 +85,7 @@ TEST_F(Gpu, EachAttentionRouteMatchesTheTwin) {
 
 // Each query sees only its own key, so the output is the value and only the value has a gradient.
 TEST_F(Gpu, AttentionTakesDocumentsOfOneToken) {
-  const AttentionCase test{{1, 1, 1}, 8, 2, 64};
+  const AttentionCase test{{1, 0, 1, 1}, 8, 2, 64};
   const std::vector<Tensor> got = attend(*fused, test);
   const std::vector<Tensor> wanted = attend(twins, test);
   EXPECT_TRUE(got[0].equal(wanted[0]));

@@ -44,6 +44,9 @@ struct Plan {
     } else if (few_shapes && !window && !problem.deterministic && (head_size == 64 || head_size == 128) &&
                at::cuda::getCurrentDeviceProperties()->major >= 9 && at::globalContext().hasCuDNN()) {
       route = Route::kCudnn;
+    } else {
+      // Told that the longest is 1, FlashAttention assumes that no document is empty, and rearranges heads.
+      longest_query = std::max<int64_t>(longest_query, 2);
     }
   }
 
