@@ -106,7 +106,7 @@ struct Position {
   }
   // What an override calls the group.
   std::string key_of(const Entry& entry) const {
-    const std::string path = path_of(entry);
+    std::string path = path_of(entry);
     const std::string final_package = package_of(entry);
     if (final_package == dotted(path)) return path;
     return path + "@" + (final_package.empty() ? "_global_" : final_package);
@@ -345,7 +345,7 @@ class Composer {
         refuse("{}: an option cannot be an interpolation; write its name", entry.origin);
       }
       const std::optional<Source> source =
-          group == "recipes" ? locate_recipe(name) : locate(group + "/" + name, false);
+          group == "recipes" ? locate_recipe(name) : locate(join_path(group, name, '/'), false);
       if (source) {
         load(*source, {group, parent.package_of(entry)}, entry.package.has_value());
       } else if (!entry.optional) {
@@ -356,7 +356,7 @@ class Composer {
 
   // A name with an extension is a file first; one without is a catalog name first.
   std::optional<Source> locate_recipe(const std::string& name) {
-    const std::optional<Source> file = file_at(name);
+    std::optional<Source> file = file_at(name);
     std::optional<Source> listed = locate(std::string(kRecipeGroup) + name, false);
     if (!file || (listed && name == without_extension(name))) return listed;
     recipe_folder_ = fs::path(name).parent_path();

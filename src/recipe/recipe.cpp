@@ -50,7 +50,9 @@ class Composition {
   Node resolved_with_defaults(const Node& plain) {
     const auto fill = [&](const std::string& path, const Node& value) {
       const Node* written = plain.find(path);
-      if (written != nullptr && !written->is_null() && written->scalar != "") return;
+      const bool unset =
+          written == nullptr || written->is_null() || (written->is_text() && written->text().empty());
+      if (!unset) return;
       Node* node = &tree_;
       for (const std::string& name : split(path, '.')) {
         if (node->is_null()) node->assign(Node::map(value.origin));

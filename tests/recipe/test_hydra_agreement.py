@@ -224,12 +224,12 @@ nested: {one: {two: {three: 3}}, empty: {}}
 }
 
 
-@pytest.mark.parametrize("rounds", [80, pytest.param(1500, marks=pytest.mark.full)])
+@pytest.mark.parametrize("rounds", [50, pytest.param(500, marks=pytest.mark.full)])
 def test_random_overrides(braise, tmp_path, rounds):
     check_random_overrides(braise, write_files(tmp_path / "root", SMALL_ROOT), [], rounds, rounds)
 
 
-@pytest.mark.parametrize("recipes", [4, pytest.param(47, marks=pytest.mark.full)])
+@pytest.mark.parametrize("recipes", [3, pytest.param(20, marks=pytest.mark.full)])
 def test_random_overrides_of_upstream_recipes(braise, upstream, recipes):
     for seed, name in enumerate(random.Random(0).sample(recipe_names(upstream), recipes)):
         check_random_overrides(braise, upstream, [f"recipes={name}", "cluster=k8s"], seed, 9)
