@@ -9,8 +9,8 @@ namespace {
 
 // The window is measured in tokens, and an example's bookkeeping takes as much memory as kExampleCost of
 // them.
-constexpr size_t kWindowTokens = size_t{1} << 20;
-constexpr size_t kWindowRows = 16;
+constexpr size_t kWindowTokens = size_t{1} << 18;
+constexpr size_t kWindowRows = 32;
 constexpr size_t kExampleCost = 16;
 
 // Not the job's seed: that orders the rows, and a new seed should not tokenize a corpus again.

@@ -115,7 +115,8 @@ void read_system_and_tools(Members& members, Example& example) {
     }
   }
   const std::optional<Field> tools = members.take({"tools"});
-  if (tools && *tools->value != "" && !tools->list().empty()) example.tools = std::move(*tools->value);
+  if (!tools || (tools->value->is_string() && is_blank(tools->value->get_ref<const std::string&>()))) return;
+  if (!tools->list().empty()) example.tools = std::move(*tools->value);
 }
 
 const Json& aligned_list(const Field& field, size_t length) {

@@ -43,7 +43,7 @@ class TokenShardsTest : public testing::Test {
 
   void overwrite(const char* name, uint64_t offset, std::string_view bytes) const {
     std::fstream file(folder / name, std::ios::in | std::ios::out | std::ios::binary);
-    file.seekp(static_cast<std::streamoff>(offset)).write(bytes.data(), std::ssize(bytes));
+    file.seekp(static_cast<std::streamoff>(offset)) << bytes;
   }
 
   fs::path folder;
