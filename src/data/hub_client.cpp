@@ -1,6 +1,7 @@
 #include "data/hub_client.h"
 
 #include <curl/curl.h>
+#include <fmt/ranges.h>
 #include <openssl/evp.h>
 
 #include <array>
@@ -231,7 +232,9 @@ void HubClient::wait_or_give_up(int failures, const Reply& reply, const std::str
   const bool passing =
       reply.status < 300 || reply.status == 408 || reply.status == 429 || reply.status >= 500;
   if (failures >= kMaxFailures || reply.hopeless || !passing) {
-    fail("cannot get {} of {} from {}: {}", name, model_, origin_of(endpoint_), cause);
+    fail(
+        "cannot get {} of {} from {}: {}. The same command resumes the download; a model's folder needs none",
+        name, model_, origin_of(endpoint_), cause);
   }
   show_progress_(fmt::format("Downloading {}: {}; trying again", name, cause));
   const int64_t asked = std::strtol(reply.header("retry-after").c_str(), nullptr, 10);

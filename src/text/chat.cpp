@@ -18,18 +18,29 @@ size_t common_prefix(std::string_view a, std::string_view b) {
   return length;
 }
 
-// The turns are in order, and hold all of the assistant's text and none of anyone else's.
-bool are_consistent(const std::vector<ByteRange>& turns, std::string_view origins) {
-  const auto holds = [&](size_t begin, size_t end, char origin) {
-    return origins.substr(begin, end - begin).find(origin) != kNowhere;
-  };
+bool holds(std::string_view origins, ByteRange range, char origin) {
+  return origins.substr(range.begin, range.end - range.begin).find(origin) != kNowhere;
+}
+
+// The turns are in order, and hold nobody else's text.
+bool are_pure(const std::vector<ByteRange>& turns, std::string_view origins) {
   size_t covered = 0;
   for (const ByteRange& turn : turns) {
-    if (turn.begin < covered || turn.end <= turn.begin) return false;
-    if (holds(covered, turn.begin, kFromAssistant) || holds(turn.begin, turn.end, kFromOthers)) return false;
+    if (turn.begin < covered || turn.end <= turn.begin || holds(origins, turn, kFromOthers)) return false;
     covered = turn.end;
   }
-  return !holds(covered, origins.size(), kFromAssistant);
+  return true;
+}
+
+// They also hold all of the assistant's text.
+bool are_exact(const std::vector<ByteRange>& turns, std::string_view origins) {
+  if (!are_pure(turns, origins)) return false;
+  size_t covered = 0;
+  for (const ByteRange& turn : turns) {
+    if (holds(origins, {covered, turn.begin}, kFromAssistant)) return false;
+    covered = turn.end;
+  }
+  return !holds(origins, {covered, origins.size()}, kFromAssistant);
 }
 
 // Leaves out the header, and the white space after the terminator. Where a template ends a turn with white
@@ -85,17 +96,17 @@ void ChatFormat::study_sample() {
 std::vector<ByteRange> ChatFormat::find_turns(const jinja::Rendering& whole, const Json& messages,
                                               const Json& tools) const {
   const std::string& origins = whole.text.origins;
-  if (!whole.generations.empty() && are_consistent(whole.generations, origins)) return whole.generations;
+  if (!whole.generations.empty() && are_pure(whole.generations, origins)) return whole.generations;
   std::vector<ByteRange> turns;
   for (size_t at = 0; at < messages.size(); ++at) {
     if (is_answer(messages[at])) turns.push_back(whole.passes[at]);
   }
-  if (are_consistent(turns, origins)) return turns;
+  if (are_exact(turns, origins)) return turns;
   turns = turns_by_prefixes(whole.text, messages, tools);
-  if (are_consistent(turns, origins)) return turns;
+  if (are_exact(turns, origins)) return turns;
   refuse(
       "{}: cannot tell which part of this chat the assistant writes; in the template, put {{% generation %}} "
-      "and {{% endgeneration %}} around the assistant's text and its terminator",
+      "and {{% endgeneration %}} around the assistant's text and its terminator, and nothing else",
       template_.origin());
 }
 

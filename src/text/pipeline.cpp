@@ -1,6 +1,9 @@
 #include "text/pipeline.h"
 
+#include <fmt/ranges.h>
+
 #include <charconv>
+#include <map>
 
 #include "base/error.h"
 #include "base/strings.h"

@@ -1,5 +1,7 @@
 #include "text/text_model.h"
 
+#include <fmt/ranges.h>
+
 #include <cstdlib>
 #include <ctime>
 

@@ -36,13 +36,13 @@ class TextModel {
   bool has_chat_template() const;
   std::string fingerprint() const;  // Of everything that decides the ids.
 
-  // The ids of the text alone.
+  // The ids of the text alone. Refuses invalid UTF-8.
   std::vector<int32_t> encode(std::string_view text) const;
   // What the tokenizer's post-processor puts before and after a text, such as a start token.
   const std::vector<int32_t>& prefix_ids() const;
   const std::vector<int32_t>& suffix_ids() const;
 
-  // The raw bytes, which may end inside a character.
+  // The raw bytes, which may end inside a character. SentencePiece-style tokenizers drop a leading space.
   std::string decode(std::span<const int32_t> ids, bool skip_special) const;
 
   // `messages` are OpenAI-style, with string contents; `tools` may be null. Assistant turns and their

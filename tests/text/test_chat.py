@@ -116,7 +116,7 @@ def test_ids_equal_apply_chat_template(today, tmp_path, tokenizer, templates):
         about = open_chat(today, tmp_path, tokenizer, template)
         assert compare_chats(today, judge, (tmp_path / "chat_template.jinja").read_text()) >= 2
         if about["prefix"]:
-            assert chat(today, ECHO)["ids"].count(about["start"]) == 1
+            assert chat(today, ECHO[1:])["ids"].count(about["start"]) == 1
 
 
 @pytest.mark.full
@@ -168,6 +168,13 @@ def test_only_answers_and_terminators_are_learned(driver, tmp_path, tokenizer, t
     open_chat(driver, tmp_path, tokenizer, template)
     assert learned_texts(driver, ECHO) == expected
     assert learned_texts(driver, ECHO[:-1], prompt=True) == expected[:2]
+
+
+def test_long_chats_stay_within_the_limit_of_work(driver, tmp_path):
+    open_chat(driver, tmp_path, "smollm2", "qwen3")
+    assert len(learned_texts(driver, turns(*["word " * 50] * 2000))) == 1000
+    open_chat(driver, tmp_path, "smollm2", NO_PROMPT.replace("m.content", "m.content[:-1][1:][:3]"))
+    assert learned_texts(driver, turns(*["é234" * 500_000] * 2)) == [" 234<|im_end|>"]
 
 
 def test_what_is_learned_starts_where_the_prompt_ends(driver, tmp_path):

@@ -1,4 +1,4 @@
-"""Keeps the fuzz targets alive: each replays its seeds, and seeded damage to them. scripts/fuzz does the real thing."""
+"""Keeps the fuzz targets alive: each replays its seeds, and seeded damage to them."""
 
 import random
 import subprocess

@@ -31,25 +31,32 @@ EXPRESSIONS = r"""
 m.data ~ messages[1].floats
 m | tojson ~ m | tojson(indent=2) ~ m.data | tojson(ensure_ascii=true, sort_keys=true) ~ messages[1] | tojson
 [[], {}, {1: '🙂'}] | tojson(indent='\t', ensure_ascii=true) ~ m.data | tojson(separators=(',', ':'))
-(nothing | default('d'), none | default('d'), '' | d('d', true), nothing | length, 3 | string, 'ab' | list)
+(nothing | default('d'), none | default('d'), '' | d('d', true), nothing | length)
+(3 | string, 'ab' | list)
 (m.data | dictsort, m.data | items | list, m.data.keys() | list, m.data.values() | first, [3, 1] | last)
-(['b', 'A', 'a'] | sort, [1, 3, 2] | sort(reverse=true), ['a', 'A', 'b'] | unique | list, [1, 2] | reverse | list)
+(['b', 'A', 'a'] | sort, [1, 3, 2] | sort(reverse=true), ['a', 'A', 'b'] | unique | list)
+[1, 2] | reverse | list
 (messages | map(attribute='role') | join('/'), [' a'] | map('trim') | list, messages | join(',', 'role'))
 messages | map(attribute='items', default=0) | list | length ~ [m] | map(attribute='data.b.1') | list
-(messages | selectattr('role', 'equalto', 'user') | list | length, messages | rejectattr('data') | list | length)
-([0, 1, 2] | select | list, [0, 1, 2] | reject('in', [1]) | list, [1, 2] | select('odd') | list, 1 if [] | select else 2)
+(messages | selectattr('role', 'equalto', 'user') | list, messages | rejectattr('data') | list)
+([0, 1, 2] | select | list, [0, 1, 2] | reject('in', [1]) | list, [1, 2] | select('odd') | list)
+1 if [] | select else 2
 ('3' | int, '3.7' | int, 'x' | int(5), 2.9 | int, '1.5' | float, range(3) | list, range(5, 0, -2) | list)
 ('<a>' | safe + '<b>') ~ '<' ~ '>' | safe ~ dict(a=1)
-(m is mapping, m is iterable, m is sequence, 'a' is string, none is none, 1 is number, true is integer, 1.0 is float)
-(true is boolean, 1 is true, false is false, nothing is undefined, 6 is divisibleby 3, 1 is sameas true, 2 is not even)
+(m is mapping, m is iterable, m is sequence, 'a' is string, none is none, 1 is number)
+(true is integer, 1.0 is float, 6 is divisibleby 3, 2 is not even)
+(true is boolean, 1 is true, false is false, nothing is undefined, 1 is sameas true)
 (tools is none, strftime_now is defined, 'a' if false, 1 if false else 2 if false else 3)
 """.strip().splitlines()
 
 STATEMENTS = [
     "{% for k, v in m.data.items() if v %}{{ loop.index }}/{{ loop.length }}{{ k }}{% else %}-{% endfor %}",
-    "{% for x in 'abc' %}{{ (loop.first, loop.last, loop.revindex, loop.previtem, loop.nextitem) }}{% endfor %}",
-    "{% for x in range(5) %}{% if x == 1 %}{% continue %}{% elif x == 3 %}{% break %}{% endif %}{{ x }}{% endfor %}",
-    "{% for x in [1] %}{% break %}{% else %}none{% endfor %}{% for x in nothing %}x{% else %}empty{% endfor %}",
+    "{% for x in 'abc' %}{{ (loop.first, loop.last, loop.revindex, loop.previtem, loop.nextitem) }}"
+    "{% endfor %}",
+    "{% for x in range(5) %}{% if x == 1 %}{% continue %}{% elif x == 3 %}{% break %}{% endif %}"
+    "{{ x }}{% endfor %}",
+    "{% for x in [1] %}{% break %}{% else %}none{% endfor %}",
+    "{% for x in nothing %}x{% else %}empty{% endfor %}",
     "{% set x = 1 %}{% for y in [1, 2] %}{{ x }}{% set x = 5 %}{{ x }}{% endfor %}{{ x }}{{ y }}",
     "{% set n = namespace(a=0) %}{% for y in [1, 2] %}{% set n.a = n.a + y %}{% endfor %}{{ n.a }}",
     "{% set a, (b, c) = 1, (2, 3) %}{% set text %} {{ a + b + c }} {% endset %}[{{ text | trim }}]",
@@ -151,7 +158,8 @@ def test_random_expressions_give_what_jinja_gives_or_are_refused(driver):
             "nested deeper",
         ),
         (
-            "{% set n = namespace(x=1) %}{% for i in range(60) %}{% set n.x = [n.x, n.x] %}{% endfor %}{{ n.x }}",
+            "{% set n = namespace(x=1) %}{% for i in range(60) %}{% set n.x = [n.x, n.x] %}{% endfor %}"
+            "{{ n.x }}",
             "limit",
         ),
         ("{{ 9223372036854775807 + 1 }}", "64 bits"),

@@ -151,6 +151,16 @@ Value loop_attribute(const Value& loop, std::string_view name) {
   return undefined(name);
 }
 
+// Where each character of a text starts, and then its end. Empty for any other value.
+std::vector<size_t> character_starts(const Value& value) {
+  if (!value.is_text()) return {};
+  const std::string& bytes = text_of(value, "a subscript").bytes;
+  std::vector<size_t> starts = {0};
+  while (starts.back() < bytes.size())
+    starts.push_back(starts.back() + character_length(bytes[starts.back()]));
+  return starts;
+}
+
 bool is_dict_method(std::string_view name) {
   return is_one_of(name, {"items", "keys", "values", "get"});
 }
@@ -308,16 +318,17 @@ Value get_item(const Value& object, const Value& index) {
   if (index.is_text()) return get_attribute(object, index.text->bytes);
   if (object.kind == Kind::kUndefined) refuse_kind(object, "a subscript", "a value");
   if (!index.is_whole() || !(object.is_list() || object.is_text())) return {};
-  const auto items = elements(object);
-  const int64_t at = index.integer + (index.integer < 0 ? std::ssize(items->values) : 0);
-  if (at < 0 || at >= std::ssize(items->values)) return undefined(fmt::format("element {}", index.integer));
-  return items->values[at];
+  const std::vector<size_t> starts = character_starts(object);
+  const int64_t length = object.is_text() ? std::ssize(starts) - 1 : std::ssize(object.items->values);
+  const int64_t at = index.integer + (index.integer < 0 ? length : 0);
+  if (at < 0 || at >= length) return undefined(fmt::format("element {}", index.integer));
+  return object.is_text() ? substring(*object.text, starts[at], starts[at + 1]) : object.items->values[at];
 }
 
 Value get_slice(const Value& object, const Value& start, const Value& stop, const Value& step) {
   if (!object.is_list() && !object.is_text()) refuse_kind(object, "a slice", "a list or text");
-  const auto items = elements(object);
-  const int64_t length = std::ssize(items->values);
+  const std::vector<size_t> starts = character_starts(object);
+  const int64_t length = object.is_text() ? std::ssize(starts) - 1 : std::ssize(object.items->values);
   const int64_t stride =
       step.kind == Kind::kNone ? 1 : std::clamp(integer_of(step, "a slice"), -length - 1, length + 1);
   if (stride == 0) refuse("a slice's step must not be zero");
@@ -327,13 +338,20 @@ Value get_slice(const Value& object, const Value& start, const Value& stop, cons
     const int64_t at = integer_of(value, "a slice");
     return std::clamp(at < 0 ? at + length : at, lowest, lowest + length);
   };
-  Values picked;
+  const int64_t begin = bound(start, stride > 0);
   const int64_t end = bound(stop, stride < 0);
-  for (int64_t at = bound(start, stride > 0); stride > 0 ? at < end : at > end; at += stride) {
-    picked.push_back(items->values[at]);
+  if (object.is_text() && stride == 1)
+    return substring(*object.text, starts[begin], starts[std::max(begin, end)]);
+  Values picked;
+  MarkedText characters;
+  for (int64_t at = begin; stride > 0 ? at < end : at > end; at += stride) {
+    if (object.is_text()) {
+      append(characters, *object.text, starts[at], starts[at + 1]);
+    } else {
+      picked.push_back(object.items->values[at]);
+    }
   }
-  if (object.is_list()) return list(std::move(picked), object.kind);
-  return apply_filter("join", list(std::move(picked)), {});
+  return object.is_text() ? text(std::move(characters)) : list(std::move(picked), object.kind);
 }
 
 Value make_range(const Arguments& arguments) {

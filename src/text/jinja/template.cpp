@@ -23,7 +23,11 @@ class Renderer {
   Renderer(Variables globals, const std::tm& date, Rendering& result)
       : globals_(std::move(globals)), date_(date), result_(result), output_(&result.text) {}
 
-  void run(const Node& root) { execute(root); }
+  void run(const Node& root) {
+    execute(root);
+    if (hides_generation_) result_.generations.clear();
+  }
+
   size_t blame() const { return blame_; }
 
  private:
@@ -135,6 +139,7 @@ class Renderer {
         const Scope scope(*this);
         const size_t begin = result_.text.size();
         execute(parts[0]);
+        hides_generation_ |= output_ != &result_.text;
         if (result_.text.size() > begin) result_.generations.push_back({begin, result_.text.size()});
         break;
       }
@@ -308,6 +313,7 @@ class Renderer {
   MarkedText* output_;
   size_t blame_ = 0;
   int recursion_ = 0;
+  bool hides_generation_ = false;  // One ran inside a macro or a set block, so its place is unknown.
 };
 
 Value read_messages(const Json& messages) {

@@ -23,7 +23,7 @@ struct Globals {
 
 struct Rendering {
   MarkedText text;
-  std::vector<ByteRange> generations;  // The output of each {% generation %} block.
+  std::vector<ByteRange> generations;  // Of each {% generation %} block, if all were located.
   // By message: the output of the pass that a loop made for it. Empty if no such pass wrote anything.
   std::vector<ByteRange> passes;
 };
