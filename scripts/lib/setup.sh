@@ -96,14 +96,20 @@ braise_install() {
   fi
   [[ ${installer##*/} != micromamba ]] || export MAMBA_ROOT_PREFIX=${MAMBA_ROOT_PREFIX:-$BRAISE_CACHE/mamba}
   # Installers write scratch files beside the environment file, and the checkout is no place for those.
+  cp "$file" "$prefix.pending"
   cp "$file" "$prefix.yml"
+  if [[ ${installer##*/} == conda ]]; then
+    # conda 26 takes `nodefaults` for the name of a channel, so we keep its default ones out another way.
+    grep -v '^ *- nodefaults$' "$file" >"$prefix.yml"
+    export CONDA_DEFAULT_CHANNELS=conda-forge
+  fi
   if ! MAMBA_ALWAYS_YES=true CONDA_ALWAYS_YES=true PYTHONNOUSERSITE=1 \
     "$installer" "${verb[@]}" --prefix "$prefix" --file "$prefix.yml" >"$log" 2>&1; then
     tail -n 20 "$log"
     braise_die "${installer##*/} could not install $purpose; all of its output is in $log" \
       "Run the same command again to retry. Set BRAISE_CACHE to install on another disk."
   fi
-  mv "$prefix.yml" "$prefix/.braise-installed"
+  mv "$prefix.pending" "$prefix/.braise-installed"
 }
 
 # braise_need_environment PREFIX FILE PURPOSE

@@ -64,7 +64,7 @@ Json make_sample(const Job& job, bool quiet) {
   try {
     const SavedModel model = find_saved_model(job.output.run_dir, "");
     show(fmt::format("\nA sample:\n{}", request.prompt));
-    const std::string text = generate_text(model, request, show).text;
+    Json text = generate_text(model, request, show).text;
     show("\n");
     return text;
   } catch (const std::runtime_error& error) {

@@ -12,8 +12,8 @@ from support.programs import ROOT
 from support.stand_ins import write_script
 
 SYSTEM_TOOLS = (
-    "awk bash cat chmod cp cut dirname env flock grep mkdir mv nproc readlink realpath rm sha256sum sleep tail tee "
-    "touch uname"
+    "awk bash cat chmod cp cut dirname env flock grep mkdir mv nproc readlink realpath rm sha256sum "
+    "sleep tail tee touch uname"
 )
 INSTALLER = """\
 echo "${0##*/} $1 $2" >> "$STAGE/calls"; echo chatter; cat > /dev/null
