@@ -16,6 +16,7 @@ namespace {
 
 constexpr int kCheckpointVersion = 1;
 constexpr const char* kManifestName = "manifest.json";
+constexpr size_t kMaxManifestBytes = size_t{2} << 30;
 constexpr std::string_view kStepPrefix = "step_";
 
 bool fits(const Slice& slice) {
@@ -32,6 +33,18 @@ bool fits(const Slice& slice) {
 
 }  // namespace
 
+Json slices_to_json(const std::vector<Slice>& slices) {
+  return slices;
+}
+
+std::vector<Slice> slices_from_json(const Json& json) {
+  return json.get<std::vector<Slice>>();
+}
+
+fs::path manifest_path(const fs::path& checkpoint) {
+  return checkpoint / kManifestName;
+}
+
 void write_manifest(const fs::path& checkpoint, const Manifest& manifest) {
   Json json = {{"version", kCheckpointVersion},
                {"progress", manifest.progress},
@@ -39,17 +52,22 @@ void write_manifest(const fs::path& checkpoint, const Manifest& manifest) {
                {"job", job_to_json(manifest.job)},
                {"slices", manifest.slices}};
   json["checksum"] = hash_hex(json_text(json));
-  write_json(checkpoint / kManifestName, json);
+  write_file(manifest_path(checkpoint), json_text(json));
 }
 
-Manifest read_manifest(const fs::path& checkpoint) {
-  const fs::path path = checkpoint / kManifestName;
+std::string read_manifest_text(const fs::path& checkpoint) {
+  const fs::path path = manifest_path(checkpoint);
   if (!fs::exists(path)) {
     refuse(
         "{} is not a checkpoint: it has no {}. A checkpoint is a folder such as checkpoints/sharded/step_10",
         checkpoint.string(), kManifestName);
   }
-  Json json = read_json(path);
+  return read_file(path, kMaxManifestBytes);
+}
+
+Manifest parse_manifest(std::string_view text, const fs::path& checkpoint) {
+  const fs::path path = manifest_path(checkpoint);
+  Json json = parse_json(text, path.string());
   try {
     const int version = json.at("version");
     const std::string checksum = json.value("checksum", "");
@@ -73,9 +91,9 @@ Manifest read_manifest(const fs::path& checkpoint) {
   }
 }
 
-void verify_checkpoint(const fs::path& checkpoint, const Manifest& manifest) {
+void verify_slices(const fs::path& checkpoint, const std::vector<Slice>& slices) {
   std::map<std::string, TensorFiles> files;
-  for (const Slice& slice : manifest.slices) {
+  for (const Slice& slice : slices) {
     const fs::path path = checkpoint / slice.file;
     const TensorFiles& file = files.try_emplace(slice.file, std::vector{path}).first->second;
     const auto stored = file.tensors().find(slice.key);
@@ -92,17 +110,21 @@ fs::path checkpoint_path(const Job& job, int64_t step) {
          fmt::format("{}{}", kStepPrefix, step);
 }
 
+std::optional<int64_t> checkpoint_step(const fs::path& checkpoint) {
+  const std::string name = checkpoint.filename();
+  if (!name.starts_with(kStepPrefix)) return std::nullopt;
+  int64_t step = 0;
+  const char* end = name.data() + name.size();
+  const auto [stop, error] = std::from_chars(name.data() + kStepPrefix.size(), end, step);
+  return error == std::errc() && stop == end ? std::optional(step) : std::nullopt;
+}
+
 std::vector<fs::path> list_checkpoints(const fs::path& checkpoint_dir) {
   std::multimap<int64_t, fs::path, std::greater<>> by_step;
   for (const char* kind : {"sharded", "peft_sharded"}) {
     std::error_code absent;
     for (const auto& entry : fs::directory_iterator(checkpoint_dir / kind, absent)) {
-      const std::string name = entry.path().filename();
-      if (!name.starts_with(kStepPrefix)) continue;
-      int64_t step = 0;
-      const char* end = name.data() + name.size();
-      const auto [stop, error] = std::from_chars(name.data() + kStepPrefix.size(), end, step);
-      if (error == std::errc() && stop == end) by_step.emplace(step, entry.path());
+      if (const auto step = checkpoint_step(entry.path())) by_step.emplace(*step, entry.path());
     }
   }
   std::vector<fs::path> paths;

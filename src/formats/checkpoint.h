@@ -37,11 +37,22 @@ struct Manifest {
   std::vector<Slice> slices;
 };
 
-void write_manifest(const fs::path& checkpoint, const Manifest& manifest);
-Manifest read_manifest(const fs::path& checkpoint);
+Json slices_to_json(const std::vector<Slice>& slices);
+std::vector<Slice> slices_from_json(const Json& json);
 
-// Reads every slice and refuses at the first whose checksum or shape is wrong.
-void verify_checkpoint(const fs::path& checkpoint, const Manifest& manifest);
+fs::path manifest_path(const fs::path& checkpoint);
+void write_manifest(const fs::path& checkpoint, const Manifest& manifest);
+std::string read_manifest_text(const fs::path& checkpoint);
+Manifest parse_manifest(std::string_view text, const fs::path& checkpoint);
+inline Manifest read_manifest(const fs::path& checkpoint) {
+  return parse_manifest(read_manifest_text(checkpoint), checkpoint);
+}
+
+// Reads the slices and refuses at the first whose checksum or shape is wrong.
+void verify_slices(const fs::path& checkpoint, const std::vector<Slice>& slices);
+
+// From the folder's name.
+std::optional<int64_t> checkpoint_step(const fs::path& checkpoint);
 
 fs::path checkpoint_path(const Job& job, int64_t step);
 

@@ -19,7 +19,7 @@ void check_job(const Job& job, std::string_view origin) {
   require(job.max_steps > 0 || job.max_epochs > 0, "max_steps or max_epochs must be positive");
   require(job.batch.micro_rows > 0 && job.batch.global_rows > 0 && job.validation.micro_rows > 0,
           "row counts must be positive");
-  require(job.parallel.world() == 1, "the engine trains on one rank only");
+
   require(job.data.row_length > 0, "data.row_length must be positive");
   require(job.compute.activation_horizon > 0, "compute.activation_horizon must be positive");
   if (job.compute.fp8) {

@@ -124,7 +124,7 @@ struct ValidationSpec {
   int64_t every_steps = 0;  // 0: only after the last step.
   double every_epochs = 0;  // If positive, it sets every_steps once the rows are counted.
   int64_t micro_rows = 1;
-  // A pass reads this share of the rows, and at most max_batches micro-batches if that is positive.
+  // A pass reads this share of the rows, and at most max_batches micro-batches a rank if that is positive.
   double share = 0;  // 0: no validation
   int64_t max_batches = 0;
 };

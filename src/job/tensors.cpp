@@ -17,17 +17,17 @@ std::vector<WeightInfo> layer_weights(const Architecture& model, int64_t layer) 
   const int64_t query_width = model.heads * model.head_dim;
   const int64_t key_width = model.kv_heads * model.head_dim;
   return {
-      {"attention_norm", {{name("input_layernorm"), {model.hidden}, Initial::kOnes}}},
+      {"attention_norm", {{name("input_layernorm"), {model.hidden}, Split::kResidual, Initial::kOnes}}},
       {"qkv",
        {{name("self_attn.q_proj"), {query_width, model.hidden}},
-        {name("self_attn.k_proj"), {key_width, model.hidden}},
-        {name("self_attn.v_proj"), {key_width, model.hidden}}}},
-      {"attention_out", {{name("self_attn.o_proj"), {model.hidden, query_width}}}},
-      {"mlp_norm", {{name("post_attention_layernorm"), {model.hidden}, Initial::kOnes}}},
+        {name("self_attn.k_proj"), {key_width, model.hidden}, Split::kKvHeads},
+        {name("self_attn.v_proj"), {key_width, model.hidden}, Split::kKvHeads}}},
+      {"attention_out", {{name("self_attn.o_proj"), {model.hidden, query_width}, Split::kColumns}}},
+      {"mlp_norm", {{name("post_attention_layernorm"), {model.hidden}, Split::kResidual, Initial::kOnes}}},
       {"gate_up",
        {{name("mlp.gate_proj"), {model.ffn, model.hidden}},
         {name("mlp.up_proj"), {model.ffn, model.hidden}}}},
-      {"down", {{name("mlp.down_proj"), {model.hidden, model.ffn}}}},
+      {"down", {{name("mlp.down_proj"), {model.hidden, model.ffn}, Split::kColumns}}},
   };
 }
 
@@ -45,11 +45,16 @@ void add_adapters(UnitInfo& layer, const LoraSpec& lora) {
     for (const TensorInfo& tensor : base.tensors) {
       const std::string module = module_name(tensor.name);
       if (std::ranges::find(lora.targets, module) == lora.targets.end()) continue;
-      stacked.tensors.push_back(
-          {adapter_tensor_name(tensor.name, 'A'), {lora.rank, tensor.shape[1]}, Initial::kKaimingUniform});
-      adapters.push_back(
-          {module + ".lora_B",
-           {{adapter_tensor_name(tensor.name, 'B'), {tensor.shape[0], lora.rank}, Initial::kZeros}}});
+      const bool by_input = tensor.split == Split::kColumns;
+      stacked.tensors.push_back({adapter_tensor_name(tensor.name, 'A'),
+                                 {lora.rank, tensor.shape[1]},
+                                 by_input ? Split::kColumns : Split::kNone,
+                                 Initial::kKaimingUniform});
+      adapters.push_back({module + ".lora_B",
+                          {{adapter_tensor_name(tensor.name, 'B'),
+                            {tensor.shape[0], lora.rank},
+                            by_input ? Split::kNone : tensor.split,
+                            Initial::kZeros}}});
     }
     if (!stacked.tensors.empty()) adapters.push_back(std::move(stacked));
   }
@@ -78,7 +83,8 @@ std::vector<UnitInfo> describe_model(const Architecture& architecture, const std
   for (int64_t layer = 0; layer < architecture.layers; ++layer) {
     units.push_back({fmt::format("layer {}", layer), layer_weights(architecture, layer)});
   }
-  units.push_back({"head", {{"norm", {{"model.norm.weight", {architecture.hidden}, Initial::kOnes}}}}});
+  units.push_back(
+      {"head", {{"norm", {{"model.norm.weight", {architecture.hidden}, Split::kResidual, Initial::kOnes}}}}});
   if (!architecture.tied_embeddings) units.back().weights.push_back({"output", {{"lm_head.weight", table}}});
   if (!lora) return units;
 

@@ -13,10 +13,20 @@ namespace braise {
 enum class Initial { kNormal, kOnes, kZeros, kKaimingUniform };
 enum class Storage { kTrainable, kFrozen, kNf4 };
 
+// How tensor parallelism divides a tensor.
+enum class Split {
+  kRows,
+  kColumns,
+  kKvHeads,   // By rows, but never within a head: with more ranks than heads, neighbours hold copies.
+  kNone,      // Every rank holds it, and finds a part of its gradient.
+  kResidual,  // Every rank holds it. It acts on the residual stream, which only sequence parallelism divides.
+};
+
 // A tensor as Hugging Face knows it.
 struct TensorInfo {
   std::string name;
   std::vector<int64_t> shape;
+  Split split = Split::kRows;
   Initial initial = Initial::kNormal;
 
   int64_t size() const;

@@ -137,9 +137,10 @@ class Kernels {
   virtual void fill_normal_(const Tensor& values, uint64_t key, int64_t first, double stddev) const;
 
   // out = x * mask / (1 - rate), added to `out` if `accumulate`; [T, N], and they may be the same. The mask
-  // is a function of (key, token_numbers[t], column), for int64 [T] token_numbers. See kernels/arithmetic.h.
-  virtual void dropout_(const Tensor& out, const Tensor& x, const Tensor& token_numbers, uint64_t key,
-                        double rate, bool accumulate) const;
+  // is a function of (key, token_numbers[t], first_column + column), for int64 [T] token_numbers. See
+  // kernels/arithmetic.h.
+  virtual void dropout_(const Tensor& out, const Tensor& x, const Tensor& token_numbers, int64_t first_column,
+                        uint64_t key, double rate, bool accumulate) const;
 
   // Fills `out`, N values of the compute type.
   virtual void nf4_dequantize_(const Tensor& out, const Nf4Tensor& quantized) const;

@@ -356,7 +356,7 @@ class Checker {
       run("dropout",
           {values({tokens, width}), values({tokens, width}), integers(tokens, 1000).to(at::kLong) + first},
           kFloatNoise, [=](const Kernels& kernels, const Tensors& in) {
-            kernels.dropout_(in[in_place ? 1 : 0], in[1], in[2], key, 0.3, accumulate);
+            kernels.dropout_(in[in_place ? 1 : 0], in[1], in[2], width % 7, key, 0.3, accumulate);
             return in;
           });
     }

@@ -275,10 +275,11 @@ void Kernels::fill_normal_(const Tensor& values, uint64_t key, int64_t first, do
   }
 }
 
-void Kernels::dropout_(const Tensor& out, const Tensor& x, const Tensor& token_numbers, uint64_t key,
-                       double rate, bool accumulate) const {
-  const Tensor words = dropout_words(random_words(key, token_numbers).unsqueeze(1),
-                                     at::arange(x.size(1), token_numbers.options()));
+void Kernels::dropout_(const Tensor& out, const Tensor& x, const Tensor& token_numbers, int64_t first_column,
+                       uint64_t key, double rate, bool accumulate) const {
+  const Tensor words =
+      dropout_words(random_words(key, token_numbers).unsqueeze(1),
+                    at::arange(first_column, first_column + x.size(1), token_numbers.options()));
   const Tensor factors = wide(words >= int64_t{dropout_threshold(rate)}) * (1 / (1 - rate));
   store(out, wide(x) * factors, accumulate);
 }

@@ -8,16 +8,20 @@
 
 namespace braise {
 
-// Rows end to end, as the blocks read them. T is the number of tokens, L of labelled ones.
+// Rows end to end, or a context-parallel rank's part of them. T is the number of tokens, L of labelled ones.
 struct MicroBatch {
-  Tensor ids;            // int32 [T]
   Tensor positions;      // int32 [T], from 0 in each document
   Tensor token_numbers;  // int64 [T]: each token's place in the whole run, which decides its dropout masks
   Documents documents;
-  std::optional<TokenGroups> groups;  // Only when the embedding is trained.
+  Tensor key_rows;  // int64, under context parallelism: see ContextShare.
+  Tensor embedded;  // int64: the tokens whose ids are in this rank's range of the vocabulary. Undefined: all.
+  Tensor ids;       // int32: their ids, from the start of that range.
+  std::optional<TokenGroups> groups;  // Of `ids`, when the embedding is trained.
   Tensor labelled;                    // int64 [L]: where logits are wanted. Undefined: everywhere.
   Tensor targets;                     // int32 [L]. Undefined: the head returns logits instead of a loss.
   int64_t position_limit = 0;         // Above every position.
+
+  int64_t tokens() const { return positions.size(0); }
 };
 
 using Tensors = std::map<std::string, Tensor>;
@@ -37,6 +41,13 @@ struct Pass {
   Tensors* key_value_cache = nullptr;  // For generation: each layer's keys and values so far.
 };
 
+// What the walk must know of a block.
+struct BlockTraits {
+  bool is_layer = false;  // Recompute and offload apply.
+  bool backward_reads_weights = true;
+  bool forward_starts_backward = false;  // It adds to gradients, and its backward follows at once.
+};
+
 // A part of a model, written as if for one device. It knows nothing of its neighbours, and holds no state
 // between calls: whoever walks the blocks owns the activations, and so can drop, move or recompute them.
 class Block {
@@ -50,8 +61,7 @@ class Block {
   // and may overwrite what it is given, except for saved inputs.
   virtual Tensors backward(Tensors gradients, Tensors saved, const Pass& pass) = 0;
 
-  // Whether recomputing and offloading apply.
-  virtual bool is_layer() const { return false; }
+  virtual BlockTraits traits() const = 0;
 };
 
 }  // namespace braise

@@ -7,6 +7,10 @@ namespace {
 
 constexpr double kE4m3Max = 448;
 constexpr double kE5m2Max = 57344;
+// A delayed scale is a guess, and what outgrows it is clipped. Room to grow costs only the smallest binades,
+// of which E4M3 has 18 and E5M2 has 32.
+constexpr double kInputHeadroom = 2;
+constexpr double kGradientHeadroom = 16;
 // Keeps the scale of a tensor of zeros finite.
 constexpr double kSmallestAmax = 1e-20;
 
@@ -21,7 +25,7 @@ Tensor empty_transposed(const Tensor& x, at::ScalarType format) {
 }  // namespace
 
 Fp8Products::Fp8Products(Weight weight, const Placement& placement, const Fp8Scaling& scaling, int64_t index)
-    : weight_(weight), placement_(placement), scaling_(scaling), index_(index) {}
+    : weight_(std::move(weight)), placement_(placement), scaling_(scaling), index_(index) {}
 
 bool Fp8Products::is_active() const {
   return scaling_.has_history();
@@ -44,7 +48,7 @@ void Fp8Products::forward_(const Tensor& out, const Tensor& x) {
                                scaling_.amax(index_, Fp8Scaling::kInput));
   placement_.kernels.fp8_matmul_(out, cast, plain_weight_, scaling_.unscale(index_, Fp8Scaling::kInput),
                                  weight_unscale_, /*accumulate=*/false);
-  drop_quantized_base();
+  drop_transient_casts();
 }
 
 Tensor Fp8Products::backward_input_(const Tensor& input_gradient, const Tensor& gradient) {
@@ -56,7 +60,7 @@ Tensor Fp8Products::backward_input_(const Tensor& input_gradient, const Tensor& 
   placement_.kernels.fp8_matmul_(input_gradient, cast, transposed_weight_,
                                  scaling_.unscale(index_, Fp8Scaling::kGradient), weight_unscale_,
                                  /*accumulate=*/false);
-  drop_quantized_base();
+  drop_transient_casts();
   return transposed;
 }
 
@@ -80,6 +84,7 @@ void Fp8Products::cast_weight() {
   const Tensor amax = at::zeros({1}, placement_.options(at::kFloat));
   if (!weight_unscale_.defined()) {
     placement_.kernels.fp8_cast_({}, {}, value, at::ones_like(amax), amax);
+    placement_.mesh.tensor.all_reduce_(amax, Reduction::kMax);
     weight_unscale_ = amax.clamp_min(kSmallestAmax) / kE4m3Max;
   }
   plain_weight_ = empty_as(value, at::kFloat8_e4m3fn);
@@ -87,9 +92,9 @@ void Fp8Products::cast_weight() {
   placement_.kernels.fp8_cast_(plain_weight_, transposed_weight_, value, weight_unscale_.reciprocal(), amax);
 }
 
-// Keeping the casts of an NF4 weight would take four times the memory that quantizing it left.
-void Fp8Products::drop_quantized_base() {
-  if (weight_.info().storage == Storage::kNf4) plain_weight_ = transposed_weight_ = Tensor();
+// Keeping the casts of a sharded or NF4 weight would take back the memory that it saves.
+void Fp8Products::drop_transient_casts() {
+  if (!weight_.is_resident()) plain_weight_ = transposed_weight_ = Tensor();
 }
 
 Fp8Scaling::Fp8Scaling(const Fp8Spec& spec, const Placement& placement, int64_t layers)
@@ -99,16 +104,22 @@ Fp8Scaling::Fp8Scaling(const Fp8Spec& spec, const Placement& placement, int64_t 
       amax_(at::zeros({layers * kOperands}, history_.options())),
       scale_(at::ones_like(amax_)),
       unscale_(at::ones_like(amax_)),
-      format_max_(at::tensor({kE4m3Max, kE5m2Max}).to(history_.options()).repeat({layers})) {}
+      target_(at::tensor({kE4m3Max / kInputHeadroom, kE5m2Max / kGradientHeadroom})
+                  .to(history_.options())
+                  .repeat({layers})),
+      is_gradient_(at::arange(layers * kOperands, history_.options()).remainder(kOperands) ==
+                   int64_t{kGradient}) {}
 
 Fp8Products& Fp8Scaling::add_layer(Weight weight) {
-  return layers_.emplace_back(weight, placement_, *this, static_cast<int64_t>(layers_.size()));
+  return layers_.emplace_back(std::move(weight), placement_, *this, static_cast<int64_t>(layers_.size()));
 }
 
 void Fp8Scaling::end_step() {
-  history_ = at::cat({amax_.unsqueeze(1), history_.narrow(1, 0, spec_.history_length - 1)}, 1);
+  placement_.mesh.stage.all_reduce_(amax_, Reduction::kMax);
+  const Tensor newest = at::where(is_gradient_, amax_ / gradient_scale_, amax_);
+  history_ = at::cat({newest.unsqueeze(1), history_.narrow(1, 0, spec_.history_length - 1)}, 1);
   amax_.zero_();
-  update_scales();
+  has_history_ = true;
   for (Fp8Products& layer : layers_) layer.weight_changed();
 }
 
@@ -122,12 +133,13 @@ std::vector<std::pair<std::string, Tensor>> Fp8Scaling::histories() const {
   return named;
 }
 
-void Fp8Scaling::update_scales() {
-  const Tensor amax = spec_.most_recent ? history_.select(1, 0) : history_.amax(1);
+void Fp8Scaling::begin_step(double gradient_scale) {
+  gradient_scale_ = gradient_scale;
+  const Tensor past = spec_.most_recent ? history_.select(1, 0) : history_.amax(1);
+  const Tensor amax = at::where(is_gradient_, past * gradient_scale, past);
   // An operand that has only been zero says nothing about the next step, and gets no scaling.
-  unscale_ = at::where(amax > kSmallestAmax, amax / format_max_, 1.0);
+  unscale_ = at::where(amax > kSmallestAmax, amax / target_, 1.0);
   scale_ = unscale_.reciprocal();
-  has_history_ = true;
 }
 
 }  // namespace braise

@@ -34,7 +34,7 @@ class Fp8Products {
 
  private:
   void cast_weight();
-  void drop_quantized_base();
+  void drop_transient_casts();
 
   Weight weight_;
   Placement placement_;
@@ -52,14 +52,16 @@ class Fp8Scaling {
 
   Fp8Products& add_layer(Weight weight);
 
-  // After an optimizer step: the step's abs-maxima enter the history, and the scales follow.
+  // Sets the scales from the history. Gradients shrink with the step's count of labelled tokens, which may
+  // differ greatly from the last step's, so their history is kept with `gradient_scale` divided out.
+  void begin_step(double gradient_scale);
+  // After the optimizer: the step's abs-maxima enter the history.
   void end_step();
 
   // Each layer's history, fp32 [kOperands, history_length] with the newest first, under its first tensor's
   // name.
   std::vector<std::pair<std::string, Tensor>> histories() const;
-  // Call after writing to histories().
-  void update_scales();
+  void histories_loaded() { has_history_ = true; }
 
   bool has_history() const { return has_history_; }
   Tensor amax(int64_t layer, Operand operand) const {
@@ -77,7 +79,10 @@ class Fp8Scaling {
   Placement placement_;
   std::deque<Fp8Products> layers_;
   Tensor history_;  // [layers * kOperands, history_length]
-  Tensor amax_, scale_, unscale_, format_max_;
+  Tensor amax_, scale_, unscale_;
+  Tensor target_;  // Where each operand's abs-max should land in its format.
+  Tensor is_gradient_;
+  double gradient_scale_ = 1;
   bool has_history_ = false;
 };
 

@@ -19,16 +19,18 @@ Linear::Linear(const Unit& unit, std::string role, const ModelContext& context)
   dropout_ = lora.dropout;
   int64_t first_output = 0;
   for (const TensorInfo& tensor : weight_.info().tensors) {
+    const int64_t outputs = weight_.box(tensor).shape[0];
+    first_input_ = weight_.box(tensor).offset[1];
     if (const auto b = unit.find(module_name(tensor.name) + ".lora_B")) {
       adapters_.push_back(
-          {*b, first_output, tensor.shape[0], random_key(context.job.seed, "dropout " + tensor.name)});
+          {*b, first_output, outputs, random_key(context.job.seed, "dropout " + tensor.name)});
     }
-    first_output += tensor.shape[0];
+    first_output += outputs;
   }
 }
 
 Tensor Linear::forward(const Tensor& x, const Pass& pass, Tensors* saved) const {
-  Tensor y = at::empty({x.size(0), weight_.info().shape()[0]}, x.options());
+  Tensor y = at::empty({x.size(0), weight_.shape()[0]}, x.options());
   if (uses_fp8(pass)) {
     fp8_->forward_(y, x);
   } else {
@@ -43,7 +45,7 @@ Tensor Linear::forward(const Tensor& x, const Pass& pass, Tensors* saved) const 
 }
 
 Linear::Backward Linear::backward_input(const Tensor& gradient, const Pass& pass, Tensors& saved) const {
-  Backward result{at::empty({gradient.size(0), weight_.info().shape()[1]}, gradient.options()), gradient};
+  Backward result{at::empty({gradient.size(0), weight_.shape()[1]}, gradient.options()), gradient};
   if (uses_fp8(pass)) {
     result.output_gradient = fp8_->backward_input_(result.input_gradient, gradient);
   } else {
@@ -82,7 +84,7 @@ Tensor Linear::rank_slice(const Tensor& tensor, int64_t axis, size_t adapter) co
 // As in peft, each adapter has its own mask, also where several share an input.
 Tensor Linear::dropped(const Tensor& x, size_t adapter, const Pass& pass) const {
   Tensor out = at::empty_like(x);
-  kernels_.dropout_(out, x, pass.batch.token_numbers, adapters_[adapter].dropout_key, dropout_,
+  kernels_.dropout_(out, x, pass.batch.token_numbers, first_input_, adapters_[adapter].dropout_key, dropout_,
                     /*accumulate=*/false);
   return out;
 }
@@ -120,7 +122,8 @@ Tensor Linear::backward_adapters_(const Tensor& input_gradient, const Tensor& gr
     if (drops(pass)) {
       const Tensor unmasked = at::empty_like(input_gradient);
       kernels_.matmul_(unmasked, own_low_gradient, rank_slice(a, 0, index), /*accumulate=*/false, 1);
-      kernels_.dropout_(input_gradient, unmasked, pass.batch.token_numbers, adapter.dropout_key, dropout_,
+      kernels_.dropout_(input_gradient, unmasked, pass.batch.token_numbers, first_input_, adapter.dropout_key,
+                        dropout_,
                         /*accumulate=*/true);
     }
   }

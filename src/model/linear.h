@@ -32,6 +32,8 @@ class Linear {
 
   Linear(const Unit& unit, std::string role, const ModelContext& context);
 
+  bool is_trained() const { return a_ || weight_.info().storage == Storage::kTrainable; }
+
   Tensor forward(const Tensor& x, const Pass& pass, Tensors* saved) const;
   Backward backward_input(const Tensor& gradient, const Pass& pass, Tensors& saved) const;
   void backward_weights(const Backward& backward, const Tensor& x, const Pass& pass) const;
@@ -62,6 +64,7 @@ class Linear {
   int64_t rank_ = 0;
   double adapter_scale_ = 0;
   double dropout_ = 0;
+  int64_t first_input_ = 0;  // Where this tensor-parallel rank's columns of x start.
 };
 
 }  // namespace braise

@@ -1,27 +1,54 @@
 #include "model/model.h"
 
+#include <ATen/ATen.h>
+
 #include "model/vocabulary_blocks.h"
 
 namespace braise {
 
 Model::Model(const Job& job, const Placement& placement, bool training)
-    : placement_(placement), rotary_(job.model.architecture, placement.device) {
+    : placement_(placement),
+      hidden_(job.model.architecture.hidden),
+      rotary_(job.model.architecture, placement.device) {
   const Architecture& architecture = job.model.architecture;
-  for (UnitInfo& info : describe_model(architecture, job.lora))
-    units_.emplace_back(std::move(info), placement, training);
+  const Mesh& mesh = placement.mesh;
+  const Range layers = stage_layers(architecture, mesh.layout.pipeline, mesh.place.pipeline);
   if (training && job.compute.fp8) {
     constexpr int64_t kLinearsPerLayer = 4;
-    fp8_ = std::make_unique<Fp8Scaling>(*job.compute.fp8, placement, kLinearsPerLayer * architecture.layers);
+    fp8_ = std::make_unique<Fp8Scaling>(*job.compute.fp8, placement, kLinearsPerLayer * layers.size());
   }
   const ModelContext context{job, placement, fp8_.get()};
-  const Weight table = units_.front().weight("embedding");
-  blocks_.push_back(std::make_unique<Embedding>(table, context));
-  for (int64_t layer = 0; layer < architecture.layers; ++layer) {
-    blocks_.push_back(std::make_unique<DecoderLayer>(units_[1 + layer], context, rotary_));
+  const std::vector<UnitInfo> described = describe_model(architecture, job.lora);
+  const auto add_unit = [&](const UnitInfo& info, bool mirror) {
+    return &units_.emplace_back(info, architecture, placement, training, mirror);
+  };
+
+  if (mesh.is_first_stage()) {
+    embedding_ = add_unit(described.front(), /*mirror=*/false);
+    blocks_.push_back(
+        {std::make_unique<Embedding>(embedding_->weight("embedding"), context), {embedding_}, {embedding_}});
   }
-  const Unit& head = units_.back();
-  blocks_.push_back(
-      std::make_unique<Head>(head.weight("norm"), head.find("output").value_or(table), context));
+  for (int64_t layer = layers.begin; layer < layers.end; ++layer) {
+    Unit* unit = add_unit(described[1 + layer], /*mirror=*/false);
+    blocks_.push_back({std::make_unique<DecoderLayer>(*unit, context, rotary_), {unit}, {unit}});
+  }
+  if (!mesh.is_last_stage()) return;
+  Unit* unit = add_unit(described.back(), /*mirror=*/false);
+  PlacedBlock head{nullptr, {unit}, {unit}};
+  if (architecture.tied_embeddings) {
+    if (embedding_ == nullptr)
+      head.completed.push_back(embedding_ = add_unit(described.front(), /*mirror=*/true));
+    head.units.push_back(embedding_);
+  }
+  head.block = std::make_unique<Head>(
+      unit->weight("norm"),
+      architecture.tied_embeddings ? embedding_->weight("embedding") : unit->weight("output"), context);
+  blocks_.push_back(std::move(head));
+}
+
+Tensors Model::boundary(const MicroBatch& batch) const {
+  return {{"hidden",
+           at::empty({placement_.mesh.residual_tokens(batch.tokens()), hidden_}, placement_.options())}};
 }
 
 void Model::for_each_tensor(const std::function<void(Unit&, const WeightInfo&, const TensorInfo&)>& visit) {

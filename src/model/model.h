@@ -12,7 +12,15 @@
 
 namespace braise {
 
-// The job's blocks in order, with the units that hold their weights. The weights start unset.
+// A block with the units that it reads.
+struct PlacedBlock {
+  std::unique_ptr<Block> block;
+  std::vector<Unit*> units;
+  std::vector<Unit*>
+      completed;  // Those that no earlier block of this stage reads, so its backward is their last.
+};
+
+// This pipeline stage's blocks in order, with the units that hold their weights. The weights start unset.
 class Model {
  public:
   Model(const Job& job, const Placement& placement, bool training);
@@ -20,19 +28,27 @@ class Model {
   Model& operator=(const Model&) = delete;
 
   const Placement& placement() const { return placement_; }
-  const std::vector<std::unique_ptr<Block>>& blocks() const { return blocks_; }
+  const std::vector<PlacedBlock>& blocks() const { return blocks_; }
   const std::deque<Unit>& units() const { return units_; }
+  std::deque<Unit>& units() { return units_; }
+  // The unit of the embedding table, if this stage reads it.
+  Unit* embedding() const { return embedding_; }
   Fp8Scaling* fp8() const { return fp8_.get(); }  // Null unless training in FP8.
+
+  // Empty tensors for what crosses between two stages, in either direction.
+  Tensors boundary(const MicroBatch& batch) const;
 
   // Visits each Hugging Face tensor once, a tied one too.
   void for_each_tensor(const std::function<void(Unit&, const WeightInfo&, const TensorInfo&)>& visit);
 
  private:
   Placement placement_;
+  int64_t hidden_;
   std::deque<Unit> units_;
+  Unit* embedding_ = nullptr;
   std::unique_ptr<Fp8Scaling> fp8_;
   RotaryTable rotary_;
-  std::vector<std::unique_ptr<Block>> blocks_;
+  std::vector<PlacedBlock> blocks_;
 };
 
 }  // namespace braise

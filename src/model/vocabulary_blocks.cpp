@@ -26,75 +26,106 @@ int64_t rows_per_chunk(const Tensor& normed, int64_t vocabulary) {
 }  // namespace
 
 Tensors Embedding::forward(const Tensors& /*inputs*/, const Pass& pass, Tensors* /*saved*/) {
-  return {{"hidden", table_.value().index_select(0, pass.batch.ids)}};
+  const MicroBatch& batch = pass.batch;
+  Tensor vectors = table_.value().index_select(0, batch.ids);
+  if (batch.embedded.defined()) {
+    vectors = at::zeros({batch.tokens(), vectors.size(1)}, vectors.options())
+                  .index_copy_(0, batch.embedded, vectors);
+  }
+  return {{"hidden", placement_.mesh.sum_to_residual_(vectors)}};
 }
 
 Tensors Embedding::backward(Tensors gradients, Tensors /*saved*/, const Pass& pass) {
-  if (const Tensor table_gradient = table_.gradient(); table_gradient.defined()) {
-    kernels_.embedding_backward_(table_gradient, take(gradients, "hidden"), pass.batch.groups.value());
-  }
+  const MicroBatch& batch = pass.batch;
+  const Tensor table_gradient = table_.gradient();
+  if (!table_gradient.defined()) return {};
+  Tensor gradient = placement_.mesh.gather_tokens(take(gradients, "hidden"));
+  if (batch.embedded.defined()) gradient = gradient.index_select(0, batch.embedded);
+  if (gradient.size(0) > 0)
+    placement_.kernels.embedding_backward_(table_gradient, gradient, batch.groups.value());
   return {};
 }
 
 Head::Head(Weight norm, Weight output, const ModelContext& context)
-    : kernels_(context.placement.kernels),
+    : placement_(context.placement),
       epsilon_(context.job.model.architecture.norm_epsilon),
-      norm_(norm),
-      output_(output) {}
+      norm_(std::move(norm)),
+      output_(std::move(output)) {}
 
 Tensors Head::forward(const Tensors& inputs, const Pass& pass, Tensors* saved) {
   const MicroBatch& batch = pass.batch;
-  const Tensor& hidden = inputs.at("hidden");
-  const Tensor chosen = batch.labelled.defined() ? hidden.index_select(0, batch.labelled) : hidden;
-  if (chosen.size(0) == 0) return {{"loss", at::zeros({}, hidden.options().dtype(at::kDouble))}};
-
-  const Normed normed = kernels_.rms_norm_(chosen, {}, norm_.value(), epsilon_);
+  Normed normed = placement_.kernels.rms_norm_(inputs.at("hidden"), {}, norm_.value(), epsilon_);
+  Tensor chosen = placement_.mesh.gather_tokens(std::exchange(normed.output, {}));
+  if (batch.labelled.defined()) chosen = chosen.index_select(0, batch.labelled);
   if (!batch.targets.defined()) {
-    const Tensor output = output_.value();
-    const Tensor logits = at::empty({chosen.size(0), output.size(0)}, hidden.options().dtype(at::kFloat));
-    kernels_.matmul_(logits, normed.output, output.t(), /*accumulate=*/false, 1);
+    const Tensor logits = at::empty({chosen.size(0), output_.shape()[0]}, placement_.options(at::kFloat));
+    placement_.kernels.matmul_(logits, chosen, output_.value().t(), /*accumulate=*/false, 1);
     return {{"logits", logits}};
   }
-  const Tensor loss = loss_(normed.output, batch.targets, saved != nullptr ? pass.gradient_scale : 0);
-  if (saved != nullptr)
-    *saved = {{"input", chosen}, {"rms", normed.inverse_rms}, {"gradient", normed.output}};
+  const Tensor loss = loss_(chosen, batch.targets, saved != nullptr ? pass.gradient_scale : 0);
+  if (saved != nullptr) *saved = {{"input", normed.input}, {"rms", normed.inverse_rms}, {"gradient", chosen}};
   return {{"loss", loss}};
 }
 
 Tensors Head::backward(Tensors /*gradients*/, Tensors saved, const Pass& pass) {
   const MicroBatch& batch = pass.batch;
-  const Tensor gradient = take(saved, "gradient");
-  const Tensor norm = norm_.value();
-  if (gradient.defined()) {
-    kernels_.rms_norm_backward_(gradient, {take(saved, "input"), {}, take(saved, "rms")}, norm, {},
-                                norm_.gradient());
+  Tensor gradient = take(saved, "gradient");
+  if (batch.labelled.defined()) {
+    gradient = at::zeros({batch.tokens(), gradient.size(1)}, gradient.options())
+                   .index_copy_(0, batch.labelled, gradient);
   }
-  if (!batch.labelled.defined()) return {{"hidden", gradient}};
-  const Tensor everywhere = at::zeros({batch.ids.size(0), norm.size(0)}, norm.options());
-  if (gradient.defined()) everywhere.index_copy_(0, batch.labelled, gradient);
-  return {{"hidden", everywhere}};
+  gradient = placement_.mesh.sum_to_residual_(gradient);
+  placement_.kernels.rms_norm_backward_(gradient, {take(saved, "input"), {}, take(saved, "rms")},
+                                        norm_.value(), {}, norm_.gradient());
+  return {{"hidden", gradient}};
+}
+
+// The kernel gives each rank the loss and gradient as if its range were the whole vocabulary, against a
+// stand-in target if the real one lies elsewhere. One exchange of two numbers a token corrects both.
+Tensor Head::cross_entropy_(const Tensor& logits, const Tensor& targets, double gradient_scale) const {
+  const Group& group = placement_.mesh.tensor;
+  if (group.size() == 1) return placement_.kernels.cross_entropy_(logits, targets, gradient_scale);
+
+  const Tensor shifted = targets - output_.box(output_.info().tensors.front()).offset[0];
+  const Tensor own_targets = shifted.clamp(0, logits.size(1) - 1);
+  const Tensor is_own = (own_targets == shifted).to(at::kFloat);
+  const Tensor column = own_targets.to(at::kLong).unsqueeze(1);
+  const Tensor picked = logits.gather(1, column).squeeze(1).to(at::kFloat);
+  const Tensor own_log_sum = placement_.kernels.cross_entropy_(logits, own_targets, gradient_scale) + picked;
+  const Tensor all =
+      group.all_gather(at::stack({own_log_sum, picked * is_own}).unsqueeze(0));  // [ranks, 2, L]
+  const Tensor log_sum = all.select(1, 0).logsumexp(0);
+  if (gradient_scale != 0) {
+    logits.mul_((own_log_sum - log_sum).exp().unsqueeze(1));
+    logits.scatter_(1, column,
+                    (((picked - log_sum).exp() - is_own) * gradient_scale).to(logits.dtype()).unsqueeze(1));
+  }
+  return log_sum - all.select(1, 1).sum(0);
 }
 
 // Unless `gradient_scale` is 0, overwrites `normed` with its gradient and adds to the output matrix's.
 Tensor Head::loss_(const Tensor& normed, const Tensor& targets, double gradient_scale) const {
+  Tensor total = at::zeros({}, placement_.options(at::kDouble));
+  if (normed.size(0) == 0) return total;
+  const Kernels& kernels = placement_.kernels;
   const Tensor output = output_.value();
-  const Tensor output_gradient = output_.gradient();
+  const Tensor output_gradient = gradient_scale != 0 ? output_.gradient() : Tensor();
   const int64_t vocabulary = output.size(0);
-  const int64_t chunk = rows_per_chunk(normed, vocabulary);
+  // The ranks' ranges may differ by one, but their chunks must not.
+  const int64_t chunk = rows_per_chunk(normed, output_.info().shape()[0] / placement_.mesh.tensor.size());
   // Aligned rows keep an odd vocabulary on the fast GEMMs.
   const Tensor buffer =
       at::empty({chunk, round_up(vocabulary, 16)}, normed.options()).narrow(1, 0, vocabulary);
-  Tensor total = at::zeros({}, normed.options().dtype(at::kDouble));
+
   for (int64_t first = 0; first < normed.size(0); first += chunk) {
     const int64_t rows = std::min(chunk, normed.size(0) - first);
     const Tensor x = normed.narrow(0, first, rows);
     const Tensor logits = buffer.narrow(0, 0, rows);
-    kernels_.matmul_(logits, x, output.t(), /*accumulate=*/false, 1);
-    total.add_(
-        kernels_.cross_entropy_(logits, targets.narrow(0, first, rows), gradient_scale).sum(at::kDouble));
+    kernels.matmul_(logits, x, output.t(), /*accumulate=*/false, 1);
+    total.add_(cross_entropy_(logits, targets.narrow(0, first, rows), gradient_scale).sum(at::kDouble));
     if (gradient_scale == 0) continue;
-    if (output_gradient.defined()) kernels_.matmul_(output_gradient, logits.t(), x, /*accumulate=*/true, 1);
-    kernels_.matmul_(x, logits, output, /*accumulate=*/false, 1);
+    if (output_gradient.defined()) kernels.matmul_(output_gradient, logits.t(), x, /*accumulate=*/true, 1);
+    kernels.matmul_(x, logits, output, /*accumulate=*/false, 1);
   }
   return total;
 }

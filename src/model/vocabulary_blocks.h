@@ -4,19 +4,21 @@
 #include "model/linear.h"
 
 // The two ends of a model, which turn ids into vectors and back. When tied, both hold the same Weight and add
-// into the same gradient.
+// into the same gradient. A tensor-parallel rank holds a range of the vocabulary.
 namespace braise {
 
 // Nothing in; "hidden" [T, H] out.
 class Embedding : public Block {
  public:
-  Embedding(Weight table, const ModelContext& context) : kernels_(context.placement.kernels), table_(table) {}
+  Embedding(Weight table, const ModelContext& context)
+      : placement_(context.placement), table_(std::move(table)) {}
 
   Tensors forward(const Tensors& inputs, const Pass& pass, Tensors* saved) override;
   Tensors backward(Tensors gradients, Tensors saved, const Pass& pass) override;
+  BlockTraits traits() const override { return {.backward_reads_weights = false}; }
 
  private:
-  const Kernels& kernels_;
+  Placement placement_;
   Weight table_;
 };
 
@@ -31,11 +33,13 @@ class Head : public Block {
 
   Tensors forward(const Tensors& inputs, const Pass& pass, Tensors* saved) override;
   Tensors backward(Tensors gradients, Tensors saved, const Pass& pass) override;
+  BlockTraits traits() const override { return {.forward_starts_backward = true}; }
 
  private:
   Tensor loss_(const Tensor& normed, const Tensor& targets, double gradient_scale) const;
+  Tensor cross_entropy_(const Tensor& logits, const Tensor& targets, double gradient_scale) const;
 
-  const Kernels& kernels_;
+  Placement placement_;
   double epsilon_;
   Weight norm_, output_;
 };

@@ -8,4 +8,4 @@ braise_program(braise-engine PCH aten
           trainer.cpp training_state.cpp walk.cpp
   USES braise_model braise_train_host)
 
-braise_unit_test(train PCH core SOURCES train_test.cpp USES braise_train_host)
+braise_unit_test(train PCH core SOURCES layout_test.cpp train_test.cpp USES braise_train_host)

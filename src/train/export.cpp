@@ -4,6 +4,7 @@
 
 #include "formats/model_folder.h"
 #include "formats/safetensors.h"
+#include "train/events.h"
 
 namespace braise {
 namespace {
@@ -59,6 +60,10 @@ void write_weight_files(const fs::path& folder, const std::vector<TensorInfo>& t
              {{"metadata", {{"total_size", total_bytes}}}, {"weight_map", weight_map}});
 }
 
+fs::path model_within(const fs::path& export_folder, const Job& job) {
+  return job.lora ? export_folder / "final-model" : export_folder;
+}
+
 void copy_assets(const fs::path& folder, const Job& job) {
   if (job.model.assets_dir.empty()) return;
   for (const auto& entry : fs::directory_iterator(job.model.assets_dir)) {
@@ -68,6 +73,22 @@ void copy_assets(const fs::path& folder, const Job& job) {
 }
 
 }  // namespace
+
+TensorReader with_frozen_tensors(const Job& job, TensorReader trained, const StoredWeights& stored,
+                                 bool as_trained) {
+  std::map<std::string, Storage> frozen;
+  for (const Storage storage : {Storage::kFrozen, Storage::kNf4}) {
+    for (const TensorInfo& tensor : list_tensors(describe_model(job.model.architecture, job.lora), storage)) {
+      frozen[tensor.name] = storage;
+    }
+  }
+  return [frozen, trained = std::move(trained), &stored, as_trained](const TensorInfo& tensor) {
+    const auto found = frozen.find(tensor.name);
+    if (found == frozen.end()) return trained(tensor);
+    return as_trained ? stored.read_as_trained(tensor, found->second)
+                      : stored.read(tensor, whole_box(tensor.shape));
+  };
+}
 
 void write_model(const fs::path& folder, const Job& job, const TensorReader& read, at::ScalarType dtype) {
   const Architecture& architecture = job.model.architecture;
@@ -102,6 +123,33 @@ void write_adapter(const fs::path& folder, const Job& job, const TensorReader& r
   const ModelSpec& base = job.model;
   const bool is_hub_name = !base.source.empty() && base.weights_dir.find("/models--") != std::string::npos;
   write_adapter_config(folder, *job.lora, is_hub_name ? base.source : base.weights_dir);
+}
+
+void publish_export(const Job& job, int64_t step, const TensorReader& read, at::ScalarType dtype) {
+  const fs::path folder = export_path(job, step);
+  AtomicDirectory directory(folder);
+  if (job.lora) write_adapter(directory.staging(), job, read);
+  write_model(model_within(directory.staging(), job), job, read, dtype);
+  directory.commit();
+
+  Json event = {{"step", step}, {"path", model_within(folder, job).string()}};
+  if (job.lora) {
+    replace_symlink(fs::path(job.output.run_dir) / "adapter", folder);
+    event["adapter"] = folder.string();
+  }
+  replace_symlink(fs::path(job.output.run_dir) / "model", model_within(folder, job));
+  if (job.lora && job.lora->quantize_base) {
+    emit_message("note",
+                 "the adapter is merged into the dequantized base that training saw; `export --base "
+                 "original` merges it into the original instead");
+  }
+  emit("export", event);
+}
+
+bool is_published(const Job& job, int64_t step) {
+  std::error_code absent;
+  return fs::equivalent(fs::path(job.output.run_dir) / "model", model_within(export_path(job, step), job),
+                        absent);
 }
 
 }  // namespace braise

@@ -7,8 +7,9 @@
 namespace braise {
 namespace {
 
-at::Device choose_device(Accelerator wanted) {
-  if (wanted != Accelerator::kCpu && gpu_available()) return {at::kCUDA, 0};
+at::Device choose_device(Accelerator wanted, int64_t local_rank) {
+  if (wanted != Accelerator::kCpu && gpu_available())
+    return {at::kCUDA, static_cast<at::DeviceIndex>(local_rank)};
   if (wanted == Accelerator::kGpu) {
     refuse(
         "trainer.accelerator is gpu, but this machine or this build has none; set trainer.accelerator=cpu");
@@ -32,7 +33,8 @@ void check_kernels(const Placement& placement, const DeviceInfo& device) {
 
 }  // namespace
 
-Hardware::Hardware(Job& job) : device_(choose_device(job.compute.accelerator)) {
+Hardware::Hardware(Job& job, const LaunchEnvironment& launch)
+    : device_(choose_device(job.compute.accelerator, launch.local_rank)) {
   ComputeSpec& compute = job.compute;
   compute.accelerator = device_.is_cpu() ? Accelerator::kCpu : Accelerator::kGpu;
   if (compute.precision == Precision::kAuto) {
@@ -44,6 +46,7 @@ Hardware::Hardware(Job& job) : device_(choose_device(job.compute.accelerator)) {
   if (compute.fp8 && !info_.supports_fp8) refuse("{} has no FP8 arithmetic; set model.fp8=false", info_.name);
   kernels_ = compute.fused_kernels ? make_fused_kernels(device_, compute.deterministic)
                                    : std::make_unique<Kernels>();
+  mesh_ = std::make_unique<Mesh>(job, launch, device_);
   if (compute.fused_kernels && !device_.is_cpu()) check_kernels(placement(), info_);
 }
 

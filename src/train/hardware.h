@@ -8,13 +8,14 @@
 
 namespace braise {
 
-// The device and kernels that a job runs on.
+// The device, kernels and peers that a job runs on.
 class Hardware {
  public:
   // Settles the job's accelerator and precision. Refuses a job that this machine cannot run.
-  explicit Hardware(Job& job);
+  Hardware(Job& job, const LaunchEnvironment& launch);
 
-  Placement placement() const { return {*kernels_, device_, dtype_}; }
+  Placement placement() const { return {*kernels_, *mesh_, device_, dtype_}; }
+  const Mesh& mesh() const { return *mesh_; }
   const DeviceInfo& info() const { return info_; }
 
  private:
@@ -22,6 +23,7 @@ class Hardware {
   at::ScalarType dtype_;
   DeviceInfo info_;
   std::unique_ptr<Kernels> kernels_;
+  std::unique_ptr<Mesh> mesh_;
 };
 
 }  // namespace braise

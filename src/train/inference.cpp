@@ -15,17 +15,17 @@ namespace braise {
 namespace {
 
 // fp32 [positions, V] on the host.
-Tensor next_logits(const Model& model, const std::vector<int32_t>& ids, int32_t earlier, Tensors* cache) {
+Tensor next_logits(Model& model, const std::vector<int32_t>& ids, int32_t earlier, Tensors* cache) {
   const MicroBatch batch =
       make_generation_batch(ids, earlier, /*all_logits=*/cache == nullptr, model.placement().device);
-  return walk_forward(model, {.batch = batch, .key_value_cache = cache}).at("logits").cpu();
+  return Walk(model, {}).infer({.batch = batch, .key_value_cache = cache}).at("logits").cpu();
 }
 
 std::span<const float> row_of(const Tensor& logits, int64_t row) {
   return {logits.const_data_ptr<float>() + row * logits.size(1), static_cast<size_t>(logits.size(1))};
 }
 
-void emit_logits(const Model& model, const std::vector<int32_t>& ids) {
+void emit_logits(Model& model, const std::vector<int32_t>& ids) {
   const Tensor logits = next_logits(model, ids, 0, nullptr);
   Json values = Json::array();
   for (int64_t position = 0; position < logits.size(0); ++position) {
@@ -35,7 +35,7 @@ void emit_logits(const Model& model, const std::vector<int32_t>& ids) {
   emit("logits", {{"values", values}});
 }
 
-void generate(const Model& model, std::vector<int32_t> fresh, const Json& request) {
+void generate(Model& model, std::vector<int32_t> fresh, const Json& request) {
   const Sampling sampling{request.value("temperature", 1.0), request.value("top_k", int64_t{0}),
                           request.value("top_p", 1.0)};
   const uint64_t key = random_key(request.value("seed", uint64_t{0}), "sampling");
@@ -56,26 +56,36 @@ void generate(const Model& model, std::vector<int32_t> fresh, const Json& reques
 
 }  // namespace
 
-Evaluation evaluate(const Model& model, const TokenShards& shards, const ValidationSpec& spec) {
+Evaluation evaluate(Model& model, const TokenShards& shards, const ValidationSpec& spec) {
   const double share = spec.share > 0 ? std::min(spec.share, 1.0) : 1.0;
   Evaluation result{.rows = static_cast<int64_t>(std::ceil(share * static_cast<double>(shards.rows())))};
-  if (spec.max_batches > 0) result.rows = std::min(result.rows, spec.max_batches * spec.micro_rows);
-  Tensor total = at::zeros({}, model.placement().options(at::kDouble));
-  for (int64_t first = 0; first < result.rows; first += spec.micro_rows) {
+  if (spec.max_batches > 0)
+    result.rows =
+        std::min(result.rows, spec.max_batches * spec.micro_rows * model.placement().mesh.layout.data());
+  const Mesh& mesh = model.placement().mesh;
+  const RowShare own(mesh, result.rows, spec.micro_rows);
+  const Tensor total = at::zeros({1}, model.placement().options(at::kDouble));
+  Walk walk(model, {});
+  Workload workload;
+  for (int64_t micro_batch = 0; micro_batch < own.micro_batches; ++micro_batch) {
+    const Range range = own.micro_batch(micro_batch);
     std::vector<Row> rows;
-    for (int64_t index = first; index < std::min(first + spec.micro_rows, result.rows); ++index) {
-      rows.push_back(shards.row(index));
-    }
-    result.labelled_tokens += measure(rows).labelled_tokens;
-    const MicroBatch batch = make_evaluation_batch(rows, model.placement().device);
-    total.add_(walk_forward(model, {.batch = batch}).at("loss"));
+    rows.reserve(range.size());
+    for (int64_t index = range.begin; index < range.end; ++index) rows.push_back(shards.row(index));
+    workload.labelled_tokens += measure(rows).labelled_tokens;
+    const MicroBatch batch = make_micro_batch(rows, 0, model, /*training=*/false);
+    const Tensors outputs = walk.infer({.batch = batch});
+    if (mesh.is_last_stage() && mesh.place.tensor == 0) total.add_(outputs.at("loss"));
   }
+  walk.finish();
+  mesh.world.all_reduce_(total);
+  result.labelled_tokens = total_workload(workload, mesh).labelled_tokens;
   if (result.labelled_tokens == 0) refuse("the validation rows have no labelled token; check their labels");
   result.loss = total.item<double>() / static_cast<double>(result.labelled_tokens);
   return result;
 }
 
-void serve_generation(const Model& model, int64_t vocabulary, std::istream& requests) {
+void serve_generation(Model& model, int64_t vocabulary, std::istream& requests) {
   for (std::string line; std::getline(requests, line);) {
     const Json request = parse_json(line, "the request");
     const auto ids = request.value("ids", std::vector<int32_t>());

@@ -14,9 +14,9 @@ struct Evaluation {
 };
 
 // Reads the rows in order, so every pass sees the same ones.
-Evaluation evaluate(const Model& model, const TokenShards& shards, const ValidationSpec& spec);
+Evaluation evaluate(Model& model, const TokenShards& shards, const ValidationSpec& spec);
 
 // Answers the requests that docs/engine.md describes, until the stream ends.
-void serve_generation(const Model& model, int64_t vocabulary, std::istream& requests);
+void serve_generation(Model& model, int64_t vocabulary, std::istream& requests);
 
 }  // namespace braise

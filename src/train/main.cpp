@@ -10,8 +10,8 @@
 #include "train/hardware.h"
 #include "train/inference.h"
 #include "train/rows.h"
-#include "train/stored_weights.h"
 #include "train/trainer.h"
+#include "train/training_state.h"
 
 namespace braise {
 namespace {
@@ -23,9 +23,10 @@ constexpr const char* kUsage =
 // The weights of a job that is used and not trained.
 class Inference {
  public:
-  explicit Inference(Job job) : job_(without_fp8(std::move(job))), hardware_(job_) {
-    if (!job_.checkpoint.resume_from.empty()) checkpoint_ = open_checkpoint(job_.checkpoint.resume_from);
-    weights_.emplace(job_, checkpoint_ ? &*checkpoint_ : nullptr, hardware_.placement());
+  explicit Inference(Job job) : job_(for_one_process(std::move(job))), hardware_(job_, {}) {
+    if (!job_.checkpoint.resume_from.empty())
+      checkpoint_ = open_checkpoint(job_.checkpoint.resume_from, hardware_.mesh());
+    weights_.emplace(job_, checkpoint(), hardware_.placement());
   }
 
   void eval() {
@@ -59,7 +60,8 @@ class Inference {
       }
     }
     if (adapter && !job_.lora) refuse("this is not a LoRA run, so it has no adapter to export");
-    const TensorReader read = reader(trained_base);
+    const TensorReader read = with_frozen_tensors(
+        job_, [this](const TensorInfo& tensor) { return read_trained(tensor); }, *weights_, trained_base);
     AtomicDirectory directory(folder);
     if (adapter) {
       write_adapter(directory.staging(), job_, read);
@@ -72,34 +74,24 @@ class Inference {
   }
 
  private:
-  // FP8 is for training only.
-  static Job without_fp8(Job job) {
+  const OpenCheckpoint* checkpoint() const { return checkpoint_ ? &*checkpoint_ : nullptr; }
+
+  // FP8 and layouts are for training only.
+  static Job for_one_process(Job job) {
+    job.parallel = {};
     job.compute.fp8.reset();
     return job;
   }
 
   std::unique_ptr<Model> load() {
     auto model = std::make_unique<Model>(job_, hardware_.placement(), /*training=*/false);
-    load_weights(*model, *weights_);
+    load_model(*model, *weights_, checkpoint());
     return model;
   }
 
-  TensorReader reader(bool trained_base) const {
-    std::map<std::string, Storage> frozen;
-    for (const Storage storage : {Storage::kFrozen, Storage::kNf4}) {
-      for (const TensorInfo& tensor :
-           list_tensors(describe_model(job_.model.architecture, job_.lora), storage)) {
-        if (trained_base) frozen[tensor.name] = storage;
-      }
-    }
-    return [this, frozen](const TensorInfo& tensor) {
-      const auto found = frozen.find(tensor.name);
-      if (found == frozen.end()) return weights_->read(tensor);
-      // A unit of one tensor rounds or quantizes it exactly as training did.
-      Unit unit({"", {{"", {tensor}, found->second}}}, hardware_.placement(), /*training=*/false);
-      unit.assign(tensor, weights_->read(tensor));
-      return unit.read(tensor);
-    };
+  Tensor read_trained(const TensorInfo& tensor) const {
+    return checkpoint_ ? read_checkpoint_weight(*checkpoint_, tensor, hardware_.mesh())
+                       : weights_->read(tensor, whole_box(tensor.shape));
   }
 
   Job job_;
@@ -129,6 +121,10 @@ std::string memory_advice(const Job& job) {
   }
   if (job.compute.recompute != Recompute::kFull) advice.emplace_back("model.activation_checkpointing=true");
   if (!job.compute.offload_activations) advice.emplace_back("model.offload_activations=true (on a GPU)");
+  if (job.parallel.world() > 1 &&
+      (job.parallel.sharded != Sharded::kWeights || job.parallel.shard_degree < job.parallel.data())) {
+    advice.emplace_back("model.sharding_strategy=full_shard model.shard_degree=null");
+  }
   advice.push_back(fmt::format("a model.max_context_width below {}", job.data.row_length));
   if (!job.lora) advice.emplace_back("model.peft.peft_type=lora (trains adapters only)");
   if (!job.lora || !job.lora->quantize_base)
@@ -136,8 +132,8 @@ std::string memory_advice(const Job& job) {
   return fmt::format("out of memory. Each of these needs less:\n  - {}", fmt::join(advice, "\n  - "));
 }
 
-int report(const std::string& message, int status) {
-  emit_message("error", message);
+int report(const std::string& message, int status, bool secondary = false) {
+  emit("error", {{"message", message}, {"secondary", secondary}});
   fmt::print(stderr, "error: {}\n", message);
   return status;
 }
@@ -155,6 +151,8 @@ int main(int count, char** arguments) {
     return 0;
   } catch (const InputError& error) {
     return report(error.what(), kExitBadInput);
+  } catch (const PeerLost& error) {
+    return report(error.what(), kExitFailure, /*secondary=*/true);
   } catch (const c10::OutOfMemoryError&) {
     return report(memory_advice(job), kExitFailure);
   } catch (const std::bad_alloc&) {

@@ -1,12 +1,16 @@
 #include "train/micro_batch.h"
 
+#include <ATen/ATen.h>
+
 #include <algorithm>
 #include <numeric>
+
+#include "job/context_split.h"
 
 namespace braise {
 namespace {
 
-constexpr size_t kFp8TokenMultiple = 16;
+constexpr int64_t kFp8TokenMultiple = 16;
 constexpr int kTokenNumberRowShift = 24;
 
 template <typename Value>
@@ -14,68 +18,95 @@ Tensor on_device(const std::vector<Value>& values, at::Device device) {
   return upload(values.data(), std::ssize(values), c10::CppTypeToScalarType<Value>::value, device);
 }
 
-struct HostBatch {
-  void add(const Row& row, int64_t position) {
-    for (size_t index = 0; index < row.ids.size(); ++index) {
-      token_numbers.push_back((position << kTokenNumberRowShift) + static_cast<int64_t>(index));
-      if (row.targets[index] == kNoTarget) continue;
-      labelled.push_back(static_cast<int64_t>(ids.size() + index));
-      targets.push_back(row.targets[index]);
-    }
-    ids.insert(ids.end(), row.ids.begin(), row.ids.end());
-    for (const int32_t length : row.document_lengths) {
-      offsets.push_back(offsets.back() + length);
-      for (int32_t index = 0; index < length; ++index) positions.push_back(index);
-      longest = std::max(longest, length);
-    }
-  }
-
-  // Padding is a document of its own with no targets, so nothing sees it and its gradients are zero. It
-  // repeats the start of the batch, so that it adds no values of its own to FP8's abs-maxima.
-  void pad_to_multiple(size_t multiple) {
-    const size_t missing = (multiple - ids.size() % multiple) % multiple;
-    if (missing == 0) return;
-    Row padding{{}, std::vector(missing, kNoTarget), {}};
-    for (size_t index = 0; index < missing; ++index) {
-      const size_t source = index % ids.size();
-      padding.ids.push_back(ids[source]);
-      if (positions[source] == 0) padding.document_lengths.push_back(0);
-      ++padding.document_lengths.back();
-    }
-    add(padding, token_numbers.front() >> kTokenNumberRowShift);
-  }
-
-  MicroBatch to(at::Device device) const {
-    return {.ids = on_device(ids, device),
-            .positions = on_device(positions, device),
-            .token_numbers = on_device(token_numbers, device),
-            .documents = Documents(offsets, offsets, device),
-            .labelled = labelled.size() == ids.size() ? Tensor() : on_device(labelled, device),
-            .targets = on_device(targets, device),
-            .position_limit = longest};
-  }
-
-  std::vector<int32_t> ids, positions, targets;
-  std::vector<int32_t> offsets = {0};
-  std::vector<int64_t> labelled, token_numbers;
-  int32_t longest = 0;
+struct Token {
+  int32_t id;
+  int32_t position;
+  int32_t target;
+  int64_t number;
 };
+
+std::vector<Token> list_tokens(std::span<const Row> rows, int64_t row_position) {
+  std::vector<Token> tokens;
+  for (const Row& row : rows) {
+    int64_t index = 0;
+    for (const int32_t length : row.document_lengths) {
+      for (int32_t position = 0; position < length; ++position, ++index) {
+        tokens.push_back(
+            {row.ids[index], position, row.targets[index], (row_position << kTokenNumberRowShift) + index});
+      }
+    }
+    ++row_position;
+  }
+  return tokens;
+}
+
+void add_embedding_inputs(MicroBatch& batch, const std::vector<Token>& tokens, const Model& model,
+                          bool training) {
+  const at::Device device = model.placement().device;
+  const Weight table = model.embedding()->weight("embedding");
+  const Box& range = table.box(table.info().tensors.front());
+  std::vector<int32_t> ids;
+  std::vector<int64_t> embedded;
+  for (int64_t index = 0; index < std::ssize(tokens); ++index) {
+    const int64_t id = tokens[index].id - range.offset[0];
+    if (id < 0 || id >= range.shape[0]) continue;
+    ids.push_back(static_cast<int32_t>(id));
+    embedded.push_back(index);
+  }
+  batch.ids = on_device(ids, device);
+  if (ids.size() < tokens.size()) batch.embedded = on_device(embedded, device);
+  if (training && model.embedding()->is_trained() && !ids.empty()) batch.groups.emplace(ids, device);
+}
 
 }  // namespace
 
-MicroBatch make_training_batch(std::span<const Row> rows, int64_t first_position, const Model& model) {
-  HostBatch host;
-  for (const Row& row : rows) host.add(row, first_position++);
-  if (model.fp8() != nullptr) host.pad_to_multiple(kFp8TokenMultiple);
-  MicroBatch batch = host.to(model.placement().device);
-  if (model.units().front().is_trained()) batch.groups.emplace(host.ids, model.placement().device);
-  return batch;
+RowShare::RowShare(const Mesh& mesh, int64_t total_rows, int64_t micro_rows)
+    : rows(share_of(total_rows, mesh.layout.data(), mesh.place.data)),
+      micro_rows(micro_rows),
+      micro_batches((total_rows - 1) / (mesh.layout.data() * micro_rows) + 1) {}
+
+Range RowShare::micro_batch(int64_t index) const {
+  return {std::min(rows.end, rows.begin + index * micro_rows),
+          std::min(rows.end, rows.begin + (index + 1) * micro_rows)};
 }
 
-MicroBatch make_evaluation_batch(std::span<const Row> rows, at::Device device) {
-  HostBatch host;
-  for (const Row& row : rows) host.add(row, 0);
-  return host.to(device);
+MicroBatch make_micro_batch(std::span<const Row> rows, int64_t first_position, const Model& model,
+                            bool training) {
+  static const Row weightless{{0}, {kNoTarget}, {1}};
+  if (rows.empty()) rows = {&weightless, 1};
+  const Mesh& mesh = model.placement().mesh;
+  const at::Device device = model.placement().device;
+  std::vector<int32_t> lengths;
+  for (const Row& row : rows)
+    lengths.insert(lengths.end(), row.document_lengths.begin(), row.document_lengths.end());
+  const int64_t multiple = std::lcm(mesh.layout.sequence_parallel ? mesh.tensor.size() : 1,
+                                    training && model.fp8() != nullptr ? kFp8TokenMultiple : 1);
+  const ContextShare share = share_context(lengths, mesh.context.size(), mesh.context.index(), multiple);
+
+  // Padding has no target and no other token sees it, so its gradients are zero. It repeats the first token,
+  // so that it adds no values of its own to FP8's abs-maxima.
+  const std::vector<Token> all = list_tokens(rows, first_position);
+  const Token padding{all[0].id, 0, kNoTarget, all[0].number};
+  std::vector<Token> tokens;
+  std::vector<int32_t> positions, targets;
+  std::vector<int64_t> numbers, labelled;
+  for (const int64_t index : share.tokens) {
+    const Token& token = tokens.emplace_back(index == ContextShare::kPadding ? padding : all[index]);
+    positions.push_back(token.position);
+    numbers.push_back(token.number);
+    if (token.target == kNoTarget) continue;
+    labelled.push_back(std::ssize(tokens) - 1);
+    targets.push_back(token.target);
+  }
+  MicroBatch batch{.positions = on_device(positions, device),
+                   .token_numbers = on_device(numbers, device),
+                   .documents = Documents(share.query_offsets, share.key_offsets, device),
+                   .key_rows = share.key_rows.empty() ? Tensor() : on_device(share.key_rows, device),
+                   .labelled = labelled.size() == tokens.size() ? Tensor() : on_device(labelled, device),
+                   .targets = on_device(targets, device),
+                   .position_limit = std::ranges::max(lengths)};
+  if (mesh.is_first_stage()) add_embedding_inputs(batch, tokens, model, training);
+  return batch;
 }
 
 MicroBatch make_generation_batch(const std::vector<int32_t>& ids, int32_t earlier, bool all_logits,
@@ -83,11 +114,21 @@ MicroBatch make_generation_batch(const std::vector<int32_t>& ids, int32_t earlie
   const auto count = static_cast<int32_t>(ids.size());
   std::vector<int32_t> positions(count);
   std::iota(positions.begin(), positions.end(), earlier);
-  return {.ids = on_device(ids, device),
-          .positions = on_device(positions, device),
+  return {.positions = on_device(positions, device),
           .documents = Documents({0, count}, {0, earlier + count}, device),
+          .ids = on_device(ids, device),
           .labelled = all_logits ? Tensor() : on_device(std::vector<int64_t>{count - 1}, device),
           .position_limit = earlier + count};
+}
+
+Workload total_workload(const Workload& own, const Mesh& mesh) {
+  const Tensor counts = at::tensor({static_cast<double>(own.tokens), static_cast<double>(own.labelled_tokens),
+                                    own.squared_document_lengths},
+                                   at::kDouble);
+  if (mesh.place.pipeline + mesh.place.context + mesh.place.tensor > 0) counts.zero_();
+  mesh.hosts.all_reduce_(counts);
+  const double* total = counts.const_data_ptr<double>();
+  return {static_cast<int64_t>(total[0]), static_cast<int64_t>(total[1]), total[2]};
 }
 
 }  // namespace braise

@@ -1,6 +1,8 @@
 #include "train/resume.h"
 
 #include <algorithm>
+#include <random>
+#include <set>
 
 #include "job/resume.h"
 #include "train/events.h"
@@ -14,29 +16,98 @@ fs::path finished_marker(const Job& job) {
 
 // Out of the way of the same step being saved again, and of pruning, but not lost.
 void set_aside(const fs::path& checkpoint) {
-  for (int attempt = 1;; ++attempt) {
+  for (int attempt = 1; fs::exists(checkpoint); ++attempt) {
     const fs::path aside =
         checkpoint.parent_path() / fmt::format("damaged_{}_{}", attempt, checkpoint.filename().string());
-    if (fs::exists(aside)) continue;
-    fs::rename(checkpoint, aside);
-    return;
+    if (!fs::exists(aside)) fs::rename(checkpoint, aside);
   }
+}
+
+// Runs `action` on each rank, and refuses on all if it refused on any.
+void refuse_together(const Peers& peers, const std::function<void()>& action) {
+  Json refusal;
+  try {
+    action();
+  } catch (const InputError& error) {
+    refusal = error.what();
+  }
+  for (const Json& message : peers.exchange(refusal)) {
+    if (!message.is_null()) throw InputError(message.get<std::string>());
+  }
+}
+
+Manifest share_manifest(const fs::path& folder, const Peers& peers) {
+  const std::vector<Json> seen = peers.exchange(fs::exists(manifest_path(folder)));
+  const int64_t reader = (std::ranges::find(seen, Json(true)) - seen.begin()) % peers.size();
+  std::string text;
+  refuse_together(peers, [&] {
+    if (peers.rank() == reader) text = read_manifest_text(folder);
+  });
+  return parse_manifest(peers.broadcast(text, reader), folder);
 }
 
 }  // namespace
 
-OpenCheckpoint open_checkpoint(const fs::path& folder) {
-  OpenCheckpoint checkpoint{folder, read_manifest(folder)};
-  verify_checkpoint(folder, checkpoint.manifest);
+OpenCheckpoint open_checkpoint(const fs::path& folder, const Peers& peers) {
+  OpenCheckpoint checkpoint{folder, share_manifest(folder, peers)};
+  std::set<std::string> files;
+  for (const Slice& slice : checkpoint.manifest.slices) files.insert(slice.file);
+  std::string visible;
+  for (const std::string& file : files) visible += fs::exists(folder / file) ? 'y' : 'n';
+  const std::vector<Json> views = peers.exchange(visible);
+
+  // The ranks that see a file take turns to verify and send.
+  std::set<std::string> own_files;
+  size_t index = 0;
+  for (const std::string& file : files) {
+    std::vector<int64_t> holders;
+    for (int64_t rank = 0; rank < peers.size(); ++rank) {
+      if (views[rank].get_ref<const std::string&>()[index] == 'y') holders.push_back(rank);
+    }
+    if (holders.empty()) refuse("{} is damaged: {} is missing", folder.string(), file);
+    const int64_t chosen = holders[index++ % holders.size()];
+    if (chosen == peers.rank()) own_files.insert(file);
+    if (std::ssize(holders) < peers.size()) checkpoint.senders[file] = chosen;
+  }
+  std::vector<Slice> own_slices = checkpoint.manifest.slices;
+  std::erase_if(own_slices, [&](const Slice& slice) { return !own_files.contains(slice.file); });
+  refuse_together(peers, [&] { verify_slices(folder, own_slices); });
   return checkpoint;
 }
 
-std::optional<OpenCheckpoint> find_starting_point(const Job& job) {
+CheckpointFolder::CheckpointFolder(const Job& job, const Peers& peers) : job_(job), peers_(peers) {
+  if (peers.size() == 1) return;
+  const std::string token = peers.broadcast(std::to_string(std::random_device{}()), 0);
+  const auto probe = [&](int64_t rank) {
+    return fs::path(job.checkpoint.dir) / fmt::format(".probe.partial-{}-{}", token, rank);
+  };
+  write_file(probe(peers.rank()), "");
+  peers.barrier();
+  while (keeper_ < peers.rank() && !fs::exists(probe(keeper_))) ++keeper_;
+  peers.barrier();
+  fs::remove(probe(peers.rank()));
+}
+
+std::vector<fs::path> CheckpointFolder::list_on_all_disks() const {
+  Json own = Json::array();
+  for (const fs::path& folder : list_checkpoints(job_.checkpoint.dir)) own.push_back(folder.string());
+  std::map<int64_t, std::string, std::greater<>> by_step;
+  for (const Json& folders : peers_.exchange(is_keeper() ? own : Json::array())) {
+    for (const Json& folder : folders)
+      by_step.emplace(checkpoint_step(folder.get<std::string>()).value(), folder);
+  }
+  std::vector<fs::path> all;
+  all.reserve(by_step.size());
+  for (const auto& [step, folder] : by_step) all.emplace_back(folder);
+  return all;
+}
+
+std::optional<OpenCheckpoint> CheckpointFolder::find_starting_point() const {
   std::optional<OpenCheckpoint> found;
   std::vector<std::pair<fs::path, std::string>> damaged;
-  for (const fs::path& folder : list_checkpoints(job.checkpoint.dir)) {
+  for (const fs::path& folder : list_on_all_disks()) {
     try {
-      found = open_checkpoint(folder);
+      found = open_checkpoint(folder, peers_);
       break;
     } catch (const InputError& error) {
       damaged.emplace_back(folder, error.what());
@@ -46,40 +117,42 @@ std::optional<OpenCheckpoint> find_starting_point(const Job& job) {
     refuse("the run has no whole checkpoint: {}. Restore it from a copy, or add --fresh to start again",
            damaged.front().second);
   }
-  if (!found && !job.checkpoint.resume_from.empty()) found = open_checkpoint(job.checkpoint.resume_from);
-  if (found) check_resumable(found->manifest.job, job, found->folder);
+  if (!found && !job_.checkpoint.resume_from.empty())
+    found = open_checkpoint(job_.checkpoint.resume_from, peers_);
+  if (found) check_resumable(found->manifest.job, job_, found->folder);
   for (const auto& [folder, cause] : damaged) {
     emit_message("warning", fmt::format("skipping a damaged checkpoint, and going back to step {}: {}",
                                         found->manifest.progress.step, cause));
-    set_aside(folder);
+    if (is_keeper()) set_aside(folder);
   }
   return found;
 }
 
-void mark_finished(const Job& job, const Progress& progress) {
-  write_manifest(finished_marker(job), {job, progress});
+void CheckpointFolder::mark_finished(const Progress& progress) const {
+  if (is_keeper()) write_manifest(finished_marker(job_), {job_, progress});
 }
 
-int64_t marked_finished_step(const Job& job) {
-  if (!fs::exists(finished_marker(job) / "manifest.json")) return 0;
-  const Manifest manifest = read_manifest(finished_marker(job));
-  check_resumable(manifest.job, job, job.output.run_dir);
+int64_t CheckpointFolder::marked_finished_step() const {
+  if (peers_.exchange(fs::exists(manifest_path(finished_marker(job_)))).front() == false) return 0;
+  const Manifest manifest = share_manifest(finished_marker(job_), peers_);
+  check_resumable(manifest.job, job_, job_.output.run_dir);
   return manifest.progress.step;
 }
 
-void prune_checkpoints(const Job& job, int64_t step) {
-  if (job.checkpoint.keep <= 0) return;
-  const std::vector<fs::path> all = list_checkpoints(job.checkpoint.dir);
+void CheckpointFolder::prune(int64_t step) const {
+  if (job_.checkpoint.keep <= 0 || !is_keeper()) return;
   int64_t kept = 0;
-  for (auto folder = std::ranges::find(all, checkpoint_path(job, step)); folder != all.end(); ++folder) {
-    if (++kept > job.checkpoint.keep) remove_directory(*folder);
+  for (const fs::path& folder : list_checkpoints(job_.checkpoint.dir)) {
+    if (checkpoint_step(folder) <= step && ++kept > job_.checkpoint.keep) remove_directory(folder);
   }
 }
 
-void remove_unfinished_saves(const Job& job) {
-  remove_partial_files(job.output.run_dir);
-  remove_partial_files(checkpoint_path(job, 0).parent_path());
-  remove_partial_files(export_path(job, 0).parent_path());
+void CheckpointFolder::remove_unfinished_saves() const {
+  if (peers_.rank() == 0) remove_partial_files(job_.output.run_dir);
+  if (!is_keeper()) return;
+  remove_partial_files(job_.checkpoint.dir);
+  remove_partial_files(checkpoint_path(job_, 0).parent_path());
+  remove_partial_files(export_path(job_, 0).parent_path());
 }
 
 }  // namespace braise

@@ -1,33 +1,56 @@
 #pragma once
 
+#include <map>
 #include <optional>
 
 #include "formats/checkpoint.h"
+#include "parallel/peers.h"
 
+// Finding and keeping checkpoints. Ranks need not share a disk: all that involves `peers` is decided
+// together, and has the same outcome on every rank.
 namespace braise {
 
 struct OpenCheckpoint {
   fs::path folder;
   Manifest manifest;
+  // For each file that some rank cannot see, a rank that can.
+  std::map<std::string, int64_t> senders;
 };
 
 // Reads the manifest and verifies every slice.
-OpenCheckpoint open_checkpoint(const fs::path& folder);
+OpenCheckpoint open_checkpoint(const fs::path& folder, const Peers& peers);
 
-// The run's newest whole checkpoint, else the one that the job names, else none. Damaged ones are skipped
-// loudly and renamed. Refuses if the job may not continue from it.
-std::optional<OpenCheckpoint> find_starting_point(const Job& job);
+// A run's checkpoint.dir, on each of the disks that its ranks see. On every disk the lowest rank is the
+// keeper: it alone publishes, renames and removes folders.
+class CheckpointFolder {
+ public:
+  CheckpointFolder(const Job& job, const Peers& peers);
 
-// A run that ends without a checkpoint still leaves a manifest, so that the same command does not train it
-// again.
-void mark_finished(const Job& job, const Progress& progress);
-// The last step of such a run, or 0. Refuses if the job is not that run's.
-int64_t marked_finished_step(const Job& job);
+  int64_t keeper() const { return keeper_; }
+  bool is_keeper() const { return keeper_ == peers_.rank(); }
 
-// Call once the checkpoint of `step` is whole.
-void prune_checkpoints(const Job& job, int64_t step);
+  // The run's newest whole checkpoint, else the one that the job names, else none. Damaged ones are skipped
+  // loudly and renamed. Refuses if the job may not continue from it.
+  std::optional<OpenCheckpoint> find_starting_point() const;
 
-// Clears away what a killed save or export left.
-void remove_unfinished_saves(const Job& job);
+  // A run that ends without a checkpoint still leaves a manifest, so that the same command does not train it
+  // again.
+  void mark_finished(const Progress& progress) const;
+  // The last step of such a run, or 0. Refuses if the job is not that run's.
+  int64_t marked_finished_step() const;
+
+  // Call once the checkpoint of `step` is whole on every disk.
+  void prune(int64_t step) const;
+
+  // Clears away what a killed save or export left.
+  void remove_unfinished_saves() const;
+
+ private:
+  std::vector<fs::path> list_on_all_disks() const;
+
+  const Job& job_;
+  const Peers& peers_;
+  int64_t keeper_ = 0;
+};
 
 }  // namespace braise

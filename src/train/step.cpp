@@ -7,25 +7,24 @@
 
 #include "job/schedule.h"
 #include "train/micro_batch.h"
-#include "train/rows.h"
 #include "train/walk.h"
 
 namespace braise {
 namespace {
 
-// fp64 [1]. A tied weight lives in one unit, so it counts once.
+// This rank's part of the model's sum, fp64 [1]. A value that several ranks hold counts once.
 Tensor sum_of_squares(const Model& model, Tensor AdamBuffers::* buffer) {
   Tensor total = at::zeros({1}, model.placement().options(at::kDouble));
   for (const Unit& unit : model.units()) {
-    if (unit.is_trained()) model.placement().kernels.add_squares_(total, unit.trained().*buffer);
+    for (const Tensor& values : unit.owned_views(unit.trained().*buffer))
+      model.placement().kernels.add_squares_(total, values);
   }
   return total;
 }
 
-// Returns the squared norm of the gradient.
-Tensor update_weights(Model& model, const OptimizerSpec& optimizer, double learning_rate, int64_t step) {
+void update_weights(Model& model, const OptimizerSpec& optimizer, double learning_rate, int64_t step,
+                    const Tensor& squared_norm) {
   RECORD_USER_SCOPE("optimizer");
-  Tensor squared_norm = sum_of_squares(model, &AdamBuffers::gradient);
   const AdamStep settings{learning_rate,
                           optimizer.beta1,
                           optimizer.beta2,
@@ -33,40 +32,61 @@ Tensor update_weights(Model& model, const OptimizerSpec& optimizer, double learn
                           optimizer.weight_decay,
                           optimizer.clip_norm,
                           step};
-  for (const Unit& unit : model.units()) {
-    if (unit.is_trained()) model.placement().kernels.adamw_(unit.trained(), settings, squared_norm);
+  for (Unit& unit : model.units()) {
+    if (!unit.is_trained()) continue;
+    model.placement().kernels.adamw_(unit.trained(), settings, squared_norm);
+    unit.weights_changed();
   }
   if (model.fp8() != nullptr) model.fp8()->end_step();
-  return squared_norm;
 }
 
 }  // namespace
 
-StepResult train_step(Model& model, const Job& job, const Progress& progress, const std::vector<Row>& rows,
+StepResult train_step(Model& model, const Job& job, const Progress& progress, const TrainingRows& source,
                       const std::function<void(const char*)>& phase_ended) {
-  StepResult result{measure(rows), learning_rate(job.schedule, progress.step)};
+  const Mesh& mesh = model.placement().mesh;
+  const RowShare share(mesh, job.batch.global_rows, job.batch.micro_rows);
+  const std::vector<Row> rows = source.read(progress.rows + share.rows.begin, share.rows.size());
+  StepResult result{total_workload(measure(rows), mesh), learning_rate(job.schedule, progress.step)};
   // Dividing once by the whole step's count makes every token weigh the same, however the rows are grouped.
   const double per_token = 1 / static_cast<double>(std::max<int64_t>(1, result.workload.labelled_tokens));
+
+  if (model.fp8() != nullptr) model.fp8()->begin_step(per_token);
+
+  // One forward, one backward: a stage runs ahead by as many micro-batches as there are stages after it.
+  const int64_t lead = std::min(share.micro_batches, mesh.layout.pipeline - 1 - mesh.place.pipeline);
   const Tensor loss = at::zeros({1}, model.placement().options(at::kDouble));
-  for (int64_t first = 0; first < std::ssize(rows); first += job.batch.micro_rows) {
-    const auto micro_rows =
-        std::span(rows).subspan(first, std::min(job.batch.micro_rows, std::ssize(rows) - first));
-    const MicroBatch batch = make_training_batch(micro_rows, progress.rows + first, model);
-    loss.add_(walk_forward_and_backward(model,
-                                        {.batch = batch, .training = true, .gradient_scale = per_token},
-                                        job.compute, [&] { phase_ended("forward"); }));
-    phase_ended("backward");
+  Walk walk(model, job.compute);
+  for (int64_t index = 0; index < share.micro_batches + lead; ++index) {
+    if (index < share.micro_batches) {
+      const Range range = share.micro_batch(index);
+      const auto own = std::span(rows).subspan(range.begin - share.rows.begin, range.size());
+      const Tensors outputs = walk.forward(
+          make_micro_batch(own, progress.rows + range.begin, model, /*training=*/true), per_token);
+      if (mesh.is_last_stage() && mesh.place.tensor == 0) loss.add_(outputs.at("loss"));
+      phase_ended("forward");
+    }
+    if (index >= lead) {
+      walk.backward(/*last_of_step=*/index - lead == share.micro_batches - 1);
+      phase_ended("backward");
+    }
   }
-  const Tensor squared_norm = update_weights(model, job.optimizer, result.learning_rate, progress.step + 1);
+  walk.finish();
+
+  const Tensor totals = at::cat({sum_of_squares(model, &AdamBuffers::gradient), loss});
+  mesh.world.all_reduce_(totals);
+  update_weights(model, job.optimizer, result.learning_rate, progress.step + 1, totals.narrow(0, 0, 1));
   phase_ended("optimizer");
-  const Tensor on_host = at::cat({loss, squared_norm}).cpu();
-  result.loss = on_host.const_data_ptr<double>()[0] * per_token;
-  result.gradient_norm = std::sqrt(on_host.const_data_ptr<double>()[1]);
+  const Tensor on_host = totals.cpu();
+  result.gradient_norm = std::sqrt(on_host.const_data_ptr<double>()[0]);
+  result.loss = on_host.const_data_ptr<double>()[1] * per_token;
   return result;
 }
 
 bool weights_are_finite(const Model& model) {
-  return std::isfinite(sum_of_squares(model, &AdamBuffers::master).item<double>());
+  const Tensor total = sum_of_squares(model, &AdamBuffers::master);
+  model.placement().mesh.world.all_reduce_(total);
+  return std::isfinite(total.item<double>());
 }
 
 }  // namespace braise

@@ -4,9 +4,9 @@
 #include <vector>
 
 #include "formats/checkpoint.h"
-#include "formats/token_shards.h"
 #include "job/flops.h"
 #include "model/model.h"
+#include "train/rows.h"
 
 namespace braise {
 
@@ -17,9 +17,9 @@ struct StepResult {
   double gradient_norm = 0;  // before clipping; if it is not finite, the weights are unchanged
 };
 
-// One optimizer step on `rows`, following the steps in `progress`. It waits for the device once, at its end.
-// `phase_ended` hears "forward" and "backward" for each micro-batch, then "optimizer".
-StepResult train_step(Model& model, const Job& job, const Progress& progress, const std::vector<Row>& rows,
+// One optimizer step on all ranks, following the steps in `progress`. It waits for the device once, at its
+// end. `phase_ended` hears "forward" and "backward" for each micro-batch, then "optimizer".
+StepResult train_step(Model& model, const Job& job, const Progress& progress, const TrainingRows& source,
                       const std::function<void(const char*)>& phase_ended);
 
 bool weights_are_finite(const Model& model);

@@ -1,5 +1,6 @@
 #include "train/trainer.h"
 
+#include <ATen/ATen.h>
 #include <ATen/Parallel.h>
 
 #include <chrono>
@@ -40,19 +41,20 @@ void announce_changed_horizon(const Manifest& stored, const Job& job) {
 
 class Trainer {
  public:
-  Trainer(const Job& job, const Hardware& hardware, const OpenCheckpoint* start)
+  Trainer(const Job& job, const Hardware& hardware, const CheckpointFolder& checkpoints,
+          const OpenCheckpoint* start)
       : job_(job),
         hardware_(hardware),
+        mesh_(hardware.mesh()),
+        checkpoints_(checkpoints),
         count_flops_(job),
+        stored_(job, start, hardware.placement()),
         model_(job, hardware.placement(), /*training=*/true) {
     if (job.validation.share > 0 && !job.data.validation_shards.empty()) {
       validation_ = open_shards(job.data.validation_shards, job.model.architecture);
     }
-    const StoredWeights weights(job, start, hardware.placement());
-    load_weights(model_, weights);
-    frozen_checksum_ = weights.frozen_checksum();
+    load_model(model_, stored_, start);
     if (start != nullptr) {
-      load_optimizer_state(model_, *start);
       progress_ = start->manifest.progress;
       last_checkpoint_ = start->folder;
     }
@@ -60,58 +62,56 @@ class Trainer {
   }
 
   void run(const TrainingRows& rows) {
-    MetricsLog metrics(job_, progress_.step);
+    if (mesh_.rank() == 0) metrics_.emplace(job_, progress_.step);
     announce_start();
-    while (progress_.step < job_.max_steps && stop_requested == 0) {
-      const Json line = run_step(rows);
-      metrics.record(line);
+    for (bool stopping = survey_ranks().stop; !stopping && progress_.step < job_.max_steps;) {
+      Json line = run_step(rows);
+      const Survey survey = survey_ranks();
+      line["peak_memory_bytes"] = survey.peak_memory_bytes;
+      if (metrics_) metrics_->record(line);
       emit("step", line);
       if (!memory_by_phase_.is_null()) emit("memory", std::exchange(memory_by_phase_, nullptr));
 
       const CheckpointSpec& policy = job_.checkpoint;
       const bool last = progress_.step == job_.max_steps;
-      const bool stopping = stop_requested != 0 && !last;
-      if (is_due(progress_.step, policy.every_steps) || stopping || (last && policy.save_last)) save(metrics);
+      stopping = survey.stop && !last;
+      const bool saving =
+          is_due(progress_.step, policy.every_steps) || stopping || (last && policy.save_last);
+      if (saving) save();
       if (is_due(progress_.step, policy.export_every_steps) || (last && policy.export_last)) export_model();
+      if (last && !saving) checkpoints_.mark_finished(progress_);
     }
-    const bool finished = progress_.step >= job_.max_steps;
-    const bool unsaved = progress_.step > 0 && last_checkpoint_ != checkpoint_path(job_, progress_.step);
-    if (unsaved && finished) mark_finished(job_, progress_);
-    if (unsaved && !finished) save(metrics);  // The signal came while exporting.
     if (tracing_) end_trace();
-    emit("end", {{"status", finished ? "finished" : "stopped"}, {"step", progress_.step}});
+    emit("end",
+         {{"status", progress_.step < job_.max_steps ? "stopped" : "finished"}, {"step", progress_.step}});
   }
 
+  // Rank 0 writes; the others send it their parts.
   void export_model() {
     refuse_to_keep_broken_weights();
-    std::map<std::string, const Unit*> owners;
-    model_.for_each_tensor(
-        [&](Unit& unit, const WeightInfo&, const TensorInfo& tensor) { owners[tensor.name] = &unit; });
-    const TensorReader read = [&](const TensorInfo& tensor) { return owners.at(tensor.name)->read(tensor); };
-
-    const fs::path folder = export_path(job_, progress_.step);
-    const fs::path inner = job_.lora ? "final-model" : "";
-    AtomicDirectory directory(folder);
-    if (job_.lora) write_adapter(directory.staging(), job_, read);
-    write_model(directory.staging() / inner, job_, read, model_.placement().dtype);
-    directory.commit();
-
-    const fs::path model_folder = job_.lora ? folder / inner : folder;
-    Json event = {{"step", progress_.step}, {"path", model_folder.string()}};
-    if (job_.lora) {
-      replace_symlink(fs::path(job_.output.run_dir) / "adapter", folder);
-      event["adapter"] = folder.string();
-    }
-    replace_symlink(fs::path(job_.output.run_dir) / "model", model_folder);
-    if (job_.lora && job_.lora->quantize_base) {
-      emit_message("note",
-                   "the adapter is merged into the dequantized base that training saw; `export --base "
-                   "original` merges it into the original instead");
-    }
-    emit("export", event);
+    const WeightCollector collector(model_);
+    if (mesh_.rank() != 0) return collector.serve();
+    publish_export(job_, progress_.step,
+                   with_frozen_tensors(
+                       job_, [&](const TensorInfo& tensor) { return collector.collect(tensor); }, stored_,
+                       /*as_trained=*/true),
+                   model_.placement().dtype);
+    collector.finish();
   }
 
  private:
+  struct Survey {
+    bool stop;                  // A signal to any rank stops them all after the same step.
+    int64_t peak_memory_bytes;  // of the fullest
+  };
+
+  Survey survey_ranks() const {
+    const Tensor values =
+        at::tensor({int64_t{stop_requested}, memory_use(model_.placement().device).peak_bytes}, at::kLong);
+    mesh_.hosts.all_reduce_(values, Reduction::kMax);
+    return {values.const_data_ptr<int64_t>()[0] != 0, values.const_data_ptr<int64_t>()[1]};
+  }
+
   void announce_start() const {
     const std::vector<UnitInfo> units = describe_model(job_.model.architecture, job_.lora);
     const ParameterCount parameters = count_parameters(units);
@@ -120,6 +120,8 @@ class Trainer {
                                 : model_.placement().dtype == at::kFloat ? "fp32"
                                                                          : "bf16"},
                   {"threads", at::get_num_threads()},
+                  {"ranks", mesh_.size()},
+                  {"data_parallel", mesh_.layout.data()},
                   {"parameters", parameters.total},
                   {"trainable_parameters", parameters.trainable},
                   {"step", progress_.step},
@@ -129,7 +131,9 @@ class Trainer {
       int64_t bytes = 0;
       int64_t values = 0;
       for (const Unit& unit : model_.units()) bytes += unit.nf4_bytes();
-      for (const TensorInfo& tensor : list_tensors(units, Storage::kNf4)) values += tensor.size();
+      for (const Unit& unit : model_.units()) {
+        for (const TensorInfo& tensor : list_tensors({unit.info()}, Storage::kNf4)) values += tensor.size();
+      }
       event.update({{"nf4_bytes", bytes}, {"nf4_values", values}});
     }
     emit("start", event);
@@ -138,21 +142,22 @@ class Trainer {
   // Returns the step's line of metrics.
   Json run_step(const TrainingRows& rows) {
     const int64_t step = progress_.step + 1;
-    if (!tracing_ && step >= job_.output.trace_first_step && step <= job_.output.trace_last_step) {
+    if (!tracing_ && mesh_.rank() == 0 && step >= job_.output.trace_first_step &&
+        step <= job_.output.trace_last_step) {
       start_trace(/*with_gpu=*/!model_.placement().device.is_cpu());
       tracing_ = true;
     }
     const auto began = std::chrono::steady_clock::now();
     const StepResult result =
-        train_step(model_, job_, progress_, rows.read(progress_.rows, job_.batch.global_rows),
-                   [&](const char* phase) { note_memory(phase); });
+        train_step(model_, job_, progress_, rows, [&](const char* phase) { note_memory(phase); });
     const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count();
     if (tracing_ && step == job_.output.trace_last_step) end_trace();
     if (!std::isfinite(result.loss)) stop_diverged("the loss is", step);
     if (!std::isfinite(result.gradient_norm)) stop_diverged("the gradient is", step);
     progress_ = {step, progress_.rows + job_.batch.global_rows, progress_.tokens + result.workload.tokens};
 
-    const double flops_per_second = count_flops_(result.workload) / seconds;
+    const double flops_per_second =
+        count_flops_(result.workload) / seconds / static_cast<double>(mesh_.size());
     Json line = {{"step", step},
                  {"loss", result.loss},
                  {"grad_norm", result.gradient_norm},
@@ -160,7 +165,7 @@ class Trainer {
                  {"tokens", progress_.tokens},
                  {"step_seconds", seconds},
                  {"tokens_per_second", static_cast<double>(result.workload.tokens) / seconds},
-                 {"peak_memory_bytes", memory_use(model_.placement().device).peak_bytes},
+
                  {"tflops", flops_per_second / 1e12}};
     if (const double peak = hardware_.info().peak_bf16_flops; peak > 0) line["mfu"] = flops_per_second / peak;
     if (validation_ && (is_due(step, job_.validation.every_steps) || step == job_.max_steps)) {
@@ -185,13 +190,13 @@ class Trainer {
     memory_by_phase_[phase] = {{"bytes", use.current_bytes}, {"peak_bytes", use.peak_bytes}};
   }
 
-  void save(MetricsLog& metrics) {
+  void save() {
     refuse_to_keep_broken_weights();
-    metrics.sync();
+    if (metrics_) metrics_->sync();
     const fs::path folder = checkpoint_path(job_, progress_.step);
-    save_training_state(model_, {job_, progress_, frozen_checksum_}, folder);
+    save_checkpoint(model_, {job_, progress_, stored_.frozen_checksum()}, checkpoints_, folder);
     last_checkpoint_ = folder;
-    prune_checkpoints(job_, progress_.step);
+    checkpoints_.prune(progress_.step);
     emit("checkpoint", {{"step", progress_.step}, {"path", folder.string()}});
   }
 
@@ -213,23 +218,19 @@ class Trainer {
 
   const Job& job_;
   const Hardware& hardware_;
+  const Mesh& mesh_;
+  const CheckpointFolder& checkpoints_;
   FlopCounter count_flops_;
+  StoredWeights stored_;
   Model model_;
+  std::optional<MetricsLog> metrics_;
   std::unique_ptr<TokenShards> validation_;
   Progress progress_;
-  std::string frozen_checksum_;
+
   fs::path last_checkpoint_;
   Json memory_by_phase_ = Json::object();
   bool tracing_ = false;
 };
-
-// A kill may have come between the last checkpoint and the export or its link.
-bool lacks_export(const Job& job, int64_t step) {
-  const fs::path folder = export_path(job, step);
-  std::error_code absent;
-  return job.checkpoint.export_last && !fs::equivalent(fs::path(job.output.run_dir) / "model",
-                                                       job.lora ? folder / "final-model" : folder, absent);
-}
 
 }  // namespace
 
@@ -237,29 +238,37 @@ void train(Job job) {
   for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, [](int) { stop_requested = 1; });
   if (job.output.run_dir.empty()) refuse("the job has no output.run_dir");
   if (job.checkpoint.dir.empty()) job.checkpoint.dir = fs::path(job.output.run_dir) / "checkpoints";
-  const Hardware hardware(job);
+  const LaunchEnvironment launch = LaunchEnvironment::read(job.parallel.world());
+  events_muted = launch.rank != 0;
+  const Hardware hardware(job, launch);
   const TrainingRows rows(job);
   settle_step_counts(job, rows.rows_per_epoch());
   job.data.fingerprint = rows.fingerprint();
 
-  const int64_t finished_step = marked_finished_step(job);
-  if (finished_step >= job.max_steps)
-    return emit("end", {{"status", "already_finished"}, {"step", finished_step}});
-  const std::optional<OpenCheckpoint> start = find_starting_point(job);
+  const CheckpointFolder checkpoints(job, hardware.mesh());
+  const int64_t finished_step = checkpoints.marked_finished_step();
+  const std::optional<OpenCheckpoint> start =
+      finished_step < job.max_steps ? checkpoints.find_starting_point() : std::nullopt;
   const int64_t step = start ? start->manifest.progress.step : 0;
-  remove_unfinished_saves(job);
-  if (step >= job.max_steps) {
-    if (step == job.max_steps && lacks_export(job, step)) Trainer(job, hardware, &*start).export_model();
-    return emit("end", {{"status", "already_finished"}, {"step", step}});
+  checkpoints.remove_unfinished_saves();
+  if (std::max(step, finished_step) >= job.max_steps) {
+    // A kill may have come between the last checkpoint and the export.
+    if (step == job.max_steps && job.checkpoint.export_last &&
+        hardware.mesh().exchange(is_published(job, step)).front() == false) {
+      Trainer(job, hardware, checkpoints, &*start).export_model();
+    }
+    emit("end", {{"status", "already_finished"}, {"step", std::max(step, finished_step)}});
+  } else {
+    if (finished_step > step) {
+      emit_message("warning",
+                   fmt::format("the run ended at step {} without a checkpoint (save_last is false), so it "
+                               "trains again from step {}",
+                               finished_step, step + 1));
+    }
+    if (start) announce_changed_horizon(start->manifest, job);
+    Trainer(job, hardware, checkpoints, start ? &*start : nullptr).run(rows);
   }
-  if (finished_step > step) {
-    emit_message("warning",
-                 fmt::format("the run ended at step {} without a checkpoint (save_last is false), so it "
-                             "trains again from step {}",
-                             finished_step, step + 1));
-  }
-  if (start) announce_changed_horizon(start->manifest, job);
-  Trainer(job, hardware, start ? &*start : nullptr).run(rows);
+  hardware.mesh().barrier();  // A rank that left early would look lost.
 }
 
 }  // namespace braise

@@ -5,22 +5,14 @@
 #include "kernels/device.h"
 
 namespace braise {
-namespace {
 
 // What one block left for its backward, on the device or parked on the host.
-class Stash {
+class Walk::Stash {
  public:
   Tensors& tensors() { return tensors_; }
 
-  void park() {
-    for (auto entry = tensors_.begin(); entry != tensors_.end();) {
-      if (!entry->second.is_contiguous()) {
-        ++entry;
-        continue;
-      }
-      parked_[entry->first] = offload(entry->second);
-      entry = tensors_.erase(entry);
-    }
+  void start_parking() {
+    for (const auto& [name, tensor] : std::exchange(tensors_, {})) parked_[name] = offload(tensor);
   }
 
   void free_device_copies() {
@@ -32,7 +24,7 @@ class Stash {
     for (auto& [name, parked] : parked_) parked->prefetch();
   }
 
-  Tensors release() {
+  Tensors take_all() {
     for (auto& [name, parked] : parked_) tensors_[name] = parked->fetch();
     parked_.clear();
     return std::exchange(tensors_, {});
@@ -44,49 +36,135 @@ class Stash {
   bool prefetched_ = false;
 };
 
-}  // namespace
+struct Walk::Flight {
+  Flight(MicroBatch own, double gradient_scale, bool keep_widest, size_t blocks)
+      : batch(std::move(own)), pass{batch, /*training=*/true, gradient_scale, keep_widest}, stashes(blocks) {}
 
-Tensors walk_forward(const Model& model, const Pass& pass) {
+  MicroBatch batch;
+  Pass pass;
+  std::vector<Stash> stashes;
+};
+
+Walk::Walk(Model& model, const ComputeSpec& compute)
+    : model_(model), mesh_(model.placement().mesh), compute_(compute) {}
+
+Walk::~Walk() = default;
+
+Tensors Walk::infer(const Pass& pass) {
+  return go_down(pass, nullptr);
+}
+
+Tensors Walk::forward(MicroBatch batch, double gradient_scale) {
+  const bool keep_widest = compute_.recompute != Recompute::kSelective;
+  Flight& flight = *flights_.emplace_back(
+      std::make_unique<Flight>(std::move(batch), gradient_scale, keep_widest, model_.blocks().size()));
+  return go_down(flight.pass, &flight.stashes);
+}
+
+Tensors Walk::go_down(const Pass& pass, std::vector<Stash>* stashes) {
+  const std::vector<PlacedBlock>& blocks = model_.blocks();
+  const int64_t horizon = compute_.activation_horizon;
+  // On the last stage backward follows at once, so the last layers' activations stay on the device.
+  const int64_t parked_below = mesh_.is_last_stage() ? std::ssize(blocks) - 1 - horizon : std::ssize(blocks);
   Tensors flow;
-  for (const auto& block : model.blocks()) flow = block->forward(flow, pass, nullptr);
+  for (int64_t index = 0; index < std::ssize(blocks); ++index) {
+    RECORD_USER_SCOPE("block forward");
+    Block& block = *blocks[index].block;
+    gather(index, index + 1, /*backward=*/false);
+    if (index == 0 && !mesh_.is_first_stage())
+      flow = receive(mesh_.downstream, mesh_.place.pipeline - 1, pass.batch);
+
+    Tensors* saved = stashes == nullptr ? nullptr : &(*stashes)[index].tensors();
+    const bool starts_backward = saved != nullptr && block.traits().forward_starts_backward;
+    if (saved != nullptr && recomputes(block)) *std::exchange(saved, nullptr) = flow;
+    if (starts_backward) std::ranges::for_each(blocks[index].units, &Unit::open_gradient);
+    flow = block.forward(flow, pass, saved);
+    if (!starts_backward) std::ranges::for_each(blocks[index].units, &Unit::release);
+
+    if (stashes == nullptr || !compute_.offload_activations) continue;
+    if (block.traits().is_layer && index < parked_below) (*stashes)[index].start_parking();
+    if (index + 1 >= horizon) (*stashes)[index + 1 - horizon].free_device_copies();
+  }
+  if (mesh_.is_last_stage()) return flow;
+  send(mesh_.downstream, mesh_.place.pipeline + 1, flow, sent_down_);
+  if (stashes != nullptr) std::ranges::for_each(*stashes, &Stash::free_device_copies);
+  return {};
+}
+
+void Walk::backward(bool last_of_step) {
+  const std::unique_ptr<Flight> flight = std::move(flights_.front());
+  flights_.pop_front();
+  const std::vector<PlacedBlock>& blocks = model_.blocks();
+  const int64_t last = std::ssize(blocks) - 1;
+  Tensors flow;
+  for (int64_t index = last; index >= 0; --index) {
+    RECORD_USER_SCOPE("block backward");
+    Block& block = *blocks[index].block;
+    gather(index, index - 1, /*backward=*/true);
+    for (int64_t next = index; next >= 0 && next > index - compute_.activation_horizon; --next) {
+      flight->stashes[next].prefetch();
+    }
+    if (index == last && !mesh_.is_last_stage())
+      flow = receive(mesh_.upstream, mesh_.place.pipeline + 1, flight->batch);
+
+    Tensors saved = flight->stashes[index].take_all();
+    if (recomputes(block)) block.forward(std::exchange(saved, {}), flight->pass, &saved);
+    std::ranges::for_each(blocks[index].units, &Unit::open_gradient);
+    flow = block.backward(std::move(flow), std::move(saved), flight->pass);
+    std::ranges::for_each(blocks[index].units, &Unit::release);
+    if (index == 0 && !mesh_.is_first_stage()) send(mesh_.upstream, mesh_.place.pipeline - 1, flow, sent_up_);
+
+    // One block's gradient travels while the next block computes.
+    std::ranges::for_each(scattering_, &Unit::finish_scatter);
+    scattering_ = blocks[index].completed;
+    for (Unit* unit : scattering_) unit->start_scatter(last_of_step);
+  }
+  // Its buffer would otherwise stay beside the next micro-batch's.
+  if (!last_of_step) std::ranges::for_each(std::exchange(scattering_, {}), &Unit::finish_scatter);
+  trained_ = true;
+}
+
+void Walk::finish() {
+  for (std::deque<Pending>* sent : {&sent_down_, &sent_up_}) {
+    std::ranges::for_each(*sent, &Pending::wait);
+    sent->clear();
+  }
+  if (!std::exchange(trained_, false)) return;
+  std::ranges::for_each(model_.units(), &Unit::finish_reduction);
+  if (const Unit* table = model_.embedding(); table != nullptr && table->is_trained()) {
+    mesh_.tied_ends.all_reduce_(table->trained().gradient);
+  }
+}
+
+// Waits for block `index`'s weights, and sends for those of `next`.
+void Walk::gather(int64_t index, int64_t next, bool backward) const {
+  const std::vector<PlacedBlock>& blocks = model_.blocks();
+  const auto needed = [&](int64_t at) {
+    return at >= 0 && at < std::ssize(blocks) &&
+           (!backward || blocks[at].block->traits().backward_reads_weights);
+  };
+  if (needed(index)) std::ranges::for_each(blocks[index].units, &Unit::gather);
+  if (needed(next) && mesh_.layout.prefetch) std::ranges::for_each(blocks[next].units, &Unit::start_gather);
+}
+
+bool Walk::recomputes(const Block& block) const {
+  return block.traits().is_layer && compute_.recompute == Recompute::kFull;
+}
+
+Tensors Walk::receive(const Group& pipeline, int64_t from, const MicroBatch& batch) const {
+  Tensors flow = model_.boundary(batch);
+  for (const auto& [name, tensor] : flow) pipeline.start_receive_(tensor, from).wait();
   return flow;
 }
 
-Tensor walk_forward_and_backward(const Model& model, Pass pass, const ComputeSpec& compute,
-                                 const std::function<void()>& between) {
-  const auto& blocks = model.blocks();
-  const int64_t count = std::ssize(blocks);
-  const int64_t horizon = compute.activation_horizon;
-  const auto recomputed = [&](const Block& block) {
-    return block.is_layer() && compute.recompute == Recompute::kFull;
-  };
-  pass.keep_widest = compute.recompute != Recompute::kSelective;
-
-  std::vector<Stash> stashes(count);
-  Tensors flow;
-  for (int64_t index = 0; index < count; ++index) {
-    RECORD_USER_SCOPE("block forward");
-    Block& block = *blocks[index];
-    // A layer's copy to the host overlaps the horizon - 1 layers after it.
-    if (index >= horizon) stashes[index - horizon].free_device_copies();
-    Tensors& saved = stashes[index].tensors();
-    if (recomputed(block)) saved = flow;
-    flow = block.forward(flow, pass, recomputed(block) ? nullptr : &saved);
-    // The last layers' activations are needed first, and stay.
-    if (compute.offload_activations && block.is_layer() && index + horizon < count - 1) stashes[index].park();
+void Walk::send(const Group& pipeline, int64_t to, const Tensors& flow, std::deque<Pending>& sent) const {
+  for (const auto& [name, tensor] : flow) sent.push_back(pipeline.start_send(tensor, to));
+  // No stage is further ahead of its neighbour than there are stages, so waiting for older messages cannot
+  // deadlock.
+  while (std::ssize(sent) > mesh_.layout.pipeline * std::ssize(flow)) {
+    sent.front().wait();
+    sent.pop_front();
   }
-  Tensor loss = take(flow, "loss");
-  between();
-
-  for (int64_t index = count - 1; index >= 0; --index) {
-    RECORD_USER_SCOPE("block backward");
-    Block& block = *blocks[index];
-    for (int64_t next = index; next >= 0 && next > index - horizon; --next) stashes[next].prefetch();
-    Tensors saved = stashes[index].release();
-    if (recomputed(block)) block.forward(std::exchange(saved, {}), pass, &saved);
-    flow = block.backward(std::move(flow), std::move(saved), pass);
-  }
-  return loss;
 }
 
 }  // namespace braise

@@ -1,18 +1,47 @@
 #pragma once
 
-#include <functional>
+#include <deque>
+#include <memory>
 
 #include "model/model.h"
 
-// The engine drives the blocks; there are no hooks. Whatever happens between two blocks is a statement here.
 namespace braise {
 
-// Keeps nothing for backward. Returns the head's outputs.
-Tensors walk_forward(const Model& model, const Pass& pass);
+// Takes micro-batches down this stage's blocks and back. There are no hooks: gathering and freeing weights,
+// prefetch, recompute, offload, pipeline messages and the reduction of gradients are all statements here.
+class Walk {
+ public:
+  Walk(Model& model, const ComputeSpec& compute);
+  ~Walk();
 
-// Forward, then backward, adding to the weights' gradients. Returns the summed loss, an fp64 scalar on the
-// device. `between` runs when forward is done.
-Tensor walk_forward_and_backward(const Model& model, Pass pass, const ComputeSpec& compute,
-                                 const std::function<void()>& between);
+  // Keeps nothing for backward. Returns the head's outputs on the last stage, and nothing on the others.
+  Tensors infer(const Pass& pass);
+
+  // The same, but the micro-batch stays in flight.
+  Tensors forward(MicroBatch batch, double gradient_scale);
+  // Of the oldest micro-batch in flight. Adds to the weights' gradients.
+  void backward(bool last_of_step);
+
+  // Waits for all messages. After training, each unit then has its run of the step's whole gradient.
+  void finish();
+
+ private:
+  class Stash;
+  struct Flight;
+
+  Tensors go_down(const Pass& pass, std::vector<Stash>* stashes);
+  void gather(int64_t index, int64_t next, bool backward) const;
+  bool recomputes(const Block& block) const;
+  Tensors receive(const Group& pipeline, int64_t from, const MicroBatch& batch) const;
+  void send(const Group& pipeline, int64_t to, const Tensors& flow, std::deque<Pending>& sent) const;
+
+  Model& model_;
+  const Mesh& mesh_;
+  ComputeSpec compute_;
+  std::deque<std::unique_ptr<Flight>> flights_;
+  std::deque<Pending> sent_down_, sent_up_;
+  std::vector<Unit*> scattering_;
+  bool trained_ = false;
+};
 
 }  // namespace braise

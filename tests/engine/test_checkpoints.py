@@ -39,8 +39,7 @@ def assert_same_run(found, expected):
 
 
 def start_engine(run, **options):
-    run.train("--dry-run")
-    command = [BIN / "braise-engine", "train", run.job_path]
+    command = [BIN / "braise-engine", "train", run.prepare()]
     return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=run.braise.env, **options)
 
 
@@ -213,7 +212,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_is_never_saved(braise, tmp_
 
 
 def test_the_engine_refuses_a_job_that_it_does_not_understand(new_run, tmp_path):
-    run = new_run("run").train("--dry-run")
+    job = json.loads(new_run("run").prepare().read_text())
     path = tmp_path / "edited.json"
     for change, named in [
         ({"max_stepz": 3}, "max_stepz"),
@@ -221,5 +220,5 @@ def test_the_engine_refuses_a_job_that_it_does_not_understand(new_run, tmp_path)
         ({"batch": {"micro_rows": 0}}, "row counts"),
         ({"version": 99}, "update Braise"),
     ]:
-        path.write_text(json.dumps(run.job | change))
+        path.write_text(json.dumps(job | change))
         assert named in engine("train", path, status=2).stderr

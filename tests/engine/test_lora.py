@@ -5,9 +5,9 @@ import json
 import pytest
 import torch
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import PeftModel
 from safetensors.torch import load_file, save_file
-from support.models import load, save_tiny_llama
+from support.models import ALL_TARGETS, load, save_adapter, save_tiny_llama
 from support.reference import (
     assert_close_tensors,
     assert_matches,
@@ -18,7 +18,6 @@ from support.reference import (
 )
 from support.runs import engine, tokenized_rows, tuning
 
-ALL_TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 LORA = ["model.peft.peft_type=lora", "model.peft.rank=5", "model.peft.alpha=12"]
 QLORA = ["model.peft.peft_type=qlora_4bit", *LORA[1:]]
 PROMPT = tokenized_rows(1, seed=3, lengths=(50, 50))[0]["input_ids"]
@@ -27,14 +26,6 @@ PROMPT = tokenized_rows(1, seed=3, lengths=(50, 50))[0]["input_ids"]
 @pytest.fixture
 def base(tmp_path):
     return save_tiny_llama(tmp_path / "base", tie_word_embeddings=True)
-
-
-def save_adapter(folder, base, targets=ALL_TARGETS, **settings):
-    """B starts random too, so that A has a gradient in the first step."""
-    torch.manual_seed(1)
-    config = LoraConfig(r=5, lora_alpha=12, target_modules=targets, init_lora_weights=False, **settings)
-    get_peft_model(load(base), config).save_pretrained(folder)
-    return folder
 
 
 def logits(model):
@@ -150,7 +141,7 @@ def test_qlora_is_lora_on_the_base_that_bitsandbytes_would_hold(braise, tmp_path
             a, b = (trained[f"base_model.model.{name.removesuffix('weight')}lora_{m}.weight"] for m in "AB")
             ours = seen[name] - 12 / 5 * b @ a
             theirs = dequantize_4bit(
-                *quantize_4bit(weight.data, 64, compress_statistics=True, quant_type="nf4")
+                *quantize_4bit(weight.data, blocksize=64, compress_statistics=True, quant_type="nf4")
             )
             # Their CPU build finds the code of a block scale in a coarser table, and may be one off.
             assert relative_error(ours, theirs) < 1e-3 < 0.05 < relative_error(ours, weight)

@@ -1,7 +1,10 @@
 """Tiny models, made by transformers."""
 
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+
+ALL_TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
 def save_tiny_llama(folder, seed=0, max_shard_size="1GB", **changes):
@@ -33,3 +36,11 @@ def load(folder):
     )
     assert not any(report.values()), report
     return model
+
+
+def save_adapter(folder, base, targets=ALL_TARGETS, **settings):
+    """B starts random too, so that A has a gradient in the first step."""
+    torch.manual_seed(1)
+    config = LoraConfig(r=5, lora_alpha=12, target_modules=targets, init_lora_weights=False, **settings)
+    get_peft_model(load(base), config).save_pretrained(folder)
+    return folder

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-import pytest
 import torch
+from numpy.testing import assert_allclose
 
 TOLERANCE = 1e-4
 
@@ -78,7 +78,7 @@ def assert_same_bits(found, expected):
 
 def assert_matches(run, reference, tolerance=TOLERANCE):
     """Each step's loss and norm, and each tensor's first gradient: the norm alone hides real faults."""
-    assert run.series("loss") == pytest.approx(reference.losses, rel=tolerance)
-    assert run.series("grad_norm") == pytest.approx(reference.norms, rel=tolerance)
-    assert run.series("lr") == pytest.approx(reference.rates, rel=1e-9)
+    assert_allclose(run.series("loss"), reference.losses, rtol=tolerance)
+    assert_allclose(run.series("grad_norm"), reference.norms, rtol=tolerance)
+    assert_allclose(run.series("lr"), reference.rates, rtol=1e-9)
     assert_close_tensors(run.first_gradients(), reference.first_gradients, tolerance)

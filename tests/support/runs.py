@@ -81,9 +81,18 @@ class Run:
 
     def state(self, kind, step=None):
         folder = self.checkpoints[step or max(self.checkpoints)]
-        stored = load_file(folder / "rank_0.safetensors")
         slices = json.loads((folder / "manifest.json").read_text())["slices"]
-        return {piece["tensor"]: stored[piece["key"]] for piece in slices if piece["state"] == kind}
+        files = {name: load_file(folder / name) for name in {piece["file"] for piece in slices}}
+        tensors = {}
+        for piece in (piece for piece in slices if piece["state"] == kind):
+            whole = tensors.setdefault(piece["tensor"], torch.full(piece["tensor_shape"], torch.nan))
+            box = tuple(
+                slice(start, start + size)
+                for start, size in zip(piece["offset"], piece["shape"], strict=True)
+            )
+            assert whole[box].isnan().all(), "saved twice"
+            whole[box] = files[piece["file"]][piece["key"]]
+        return tensors
 
     def first_gradients(self):
         """Before clipping. After one step, Adam's first moment is (1 - beta1) times the clipped gradient."""

@@ -115,7 +115,7 @@ TEST_F(Cpu, Bf16RoundsToNearestEvenAndKeepsNan) {
       at::tensor({0x3f808000, 0x3f818000, 0x3f808001, 0x7f7fffff, 0x7f800001, 0x7fffffff, -1}, at::kInt);
   const Tensor x = bits.view(at::kFloat).unsqueeze(0);
   const Tensor out = at::empty({1, 7}, at::kBFloat16);
-  fused->dropout_(out, x, at::zeros({1}, at::kLong), 0, 0, false);
+  fused->dropout_(out, x, at::zeros({1}, at::kLong), 0, 0, 0, false);
   EXPECT_TRUE(out.allclose(x.to(at::kBFloat16), 0, 0, /*equal_nan=*/true)) << out;
 }
 

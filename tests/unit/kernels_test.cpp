@@ -181,7 +181,7 @@ TEST_F(Twins, RandomValuesFollowTheSharedArithmetic) {
   EXPECT_NEAR(normal.mean().item<double>(), 0, 0.03);
   EXPECT_NEAR(normal.std().item<double>(), 2, 0.03);
   const Tensor kept = at::ones({100, 1000});
-  twins.dropout_(kept, kept, at::arange(kFirst, kFirst + 100), kKey, 0.2, false);
+  twins.dropout_(kept, kept, at::arange(kFirst, kFirst + 100), 0, kKey, 0.2, false);
   EXPECT_NEAR(kept.mean().item<double>(), 1, 0.01);
   for (int i = 0; i < 100; ++i) {
     EXPECT_NEAR(normal[i].item<float>(), 2 * random_normal(kKey, kFirst + i), 1e-5);

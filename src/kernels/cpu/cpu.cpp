@@ -202,10 +202,10 @@ class SimdKernels final : public Kernels {
     fill_normal(array<float>(values, values.numel()), values.numel(), key, first, static_cast<float>(stddev));
   }
 
-  void dropout_(const Tensor& out, const Tensor& x, const Tensor& token_numbers, uint64_t key, double rate,
-                bool accumulate) const override {
-    dropout(matrix(out, x.sizes()), matrix(x, x.sizes()), array<int64_t>(token_numbers, x.size(0)), key, rate,
-            accumulate);
+  void dropout_(const Tensor& out, const Tensor& x, const Tensor& token_numbers, int64_t first_column,
+                uint64_t key, double rate, bool accumulate) const override {
+    dropout(matrix(out, x.sizes()), matrix(x, x.sizes()), array<int64_t>(token_numbers, x.size(0)),
+            first_column, key, rate, accumulate);
   }
 
   void nf4_dequantize_(const Tensor& out, const Nf4Tensor& quantized) const override {

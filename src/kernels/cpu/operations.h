@@ -97,8 +97,8 @@ void rope(const Heads& out, const Heads& x, const Matrix& table, const int32_t* 
 void swiglu(const Matrix& out, const Matrix& gate_up);
 void swiglu_backward(const Matrix& gate_up, const Matrix& gradient);
 void cross_entropy(float* losses, const Matrix& logits, const int32_t* targets, float gradient_scale);
-void dropout(const Matrix& out, const Matrix& x, const int64_t* token_numbers, uint64_t key, double rate,
-             bool accumulate);
+void dropout(const Matrix& out, const Matrix& x, const int64_t* token_numbers, uint32_t first_column,
+             uint64_t key, double rate, bool accumulate);
 
 // parameters.cpp
 void embedding_backward(const Matrix& weight_gradient, const Matrix& gradient, std::span<const int32_t> ids,

@@ -192,8 +192,8 @@ void cross_entropy(float* losses, const Matrix& logits, const int32_t* targets, 
   });
 }
 
-void dropout(const Matrix& out, const Matrix& x, const int64_t* token_numbers, uint64_t key, double rate,
-             bool accumulate) {
+void dropout(const Matrix& out, const Matrix& x, const int64_t* token_numbers, uint32_t first_column,
+             uint64_t key, double rate, bool accumulate) {
   for_each_row(x.rows, x.columns, [&](int64_t row) HWY_ATTR {
     constexpr uint32_t kRun = 64;
     const int64_t width = x.columns;
@@ -206,7 +206,7 @@ void dropout(const Matrix& out, const Matrix& x, const int64_t* token_numbers, u
       float factors[kRun];
 #pragma omp simd
       for (uint32_t i = 0; i < kRun; ++i)
-        factors[i] = dropout_word(token_key, first + i) >= threshold ? kept : 0.0F;
+        factors[i] = dropout_word(token_key, first_column + first + i) >= threshold ? kept : 0.0F;
       for (int64_t i = first; i < std::min<int64_t>(first + kRun, width); i += kLanes) {
         const Vector result = load(from, i, width) * load(factors + (i - first));
         store(accumulate ? result + load(to, i, width) : result, to, i, width);
@@ -247,9 +247,9 @@ void cross_entropy(float* losses, const Matrix& logits, const int32_t* targets, 
   BRAISE_DISPATCH(cross_entropy, losses, logits, targets, gradient_scale);
 }
 
-void dropout(const Matrix& out, const Matrix& x, const int64_t* token_numbers, uint64_t key, double rate,
-             bool accumulate) {
-  BRAISE_DISPATCH(dropout, out, x, token_numbers, key, rate, accumulate);
+void dropout(const Matrix& out, const Matrix& x, const int64_t* token_numbers, uint32_t first_column,
+             uint64_t key, double rate, bool accumulate) {
+  BRAISE_DISPATCH(dropout, out, x, token_numbers, first_column, key, rate, accumulate);
 }
 
 }  // namespace braise::cpu

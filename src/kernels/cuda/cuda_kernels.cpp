@@ -225,14 +225,15 @@ class CudaKernels final : public Kernels {
                        stream());
   }
 
-  void dropout_(const Tensor& out, const Tensor& x, const Tensor& token_numbers, uint64_t key, double rate,
-                bool accumulate) const override {
+  void dropout_(const Tensor& out, const Tensor& x, const Tensor& token_numbers, int64_t first_column,
+                uint64_t key, double rate, bool accumulate) const override {
     if (x.numel() == 0) return;
     launch_dropout({.out = pointer(out, x.scalar_type()),
                     .x = pointer(x, x.scalar_type()),
                     .token_numbers = pointer<int64_t>(token_numbers),
                     .rows = x.size(0),
                     .width = x.size(1),
+                    .first_column = first_column,
                     .key = key,
                     .threshold = dropout_threshold(rate),
                     .factor = static_cast<float>(1 / (1 - rate)),

@@ -102,7 +102,8 @@ __global__ void dropout(Dropout arguments, RowGrid grid) {
   const uint64_t token_key = dropout_token_key(arguments.key, arguments.token_numbers[grid.row()]);
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    if (dropout_word(token_key, column + i) >= arguments.threshold) result[i] += x[i] * arguments.factor;
+    if (dropout_word(token_key, arguments.first_column + column + i) >= arguments.threshold)
+      result[i] += x[i] * arguments.factor;
   }
   store(out, result);
 }

@@ -79,7 +79,7 @@ struct Dropout {
   void* out;
   const void* x;
   const int64_t* token_numbers;
-  int64_t rows, width;
+  int64_t rows, width, first_column;
   uint64_t key;
   uint32_t threshold;
   float factor;

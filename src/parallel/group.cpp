@@ -1,0 +1,134 @@
+#include "parallel/group.h"
+
+#include <ATen/ATen.h>
+
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+namespace braise {
+namespace {
+
+template <typename Action>
+auto with_peers(const Action& action) {
+  try {
+    return action();
+  } catch (const c10::OutOfMemoryError&) {
+    throw;
+  } catch (const c10::Error& error) {
+    throw PeerLost(fmt::format("lost contact with another rank: {}", error.what_without_backtrace()));
+  } catch (const std::runtime_error& error) {
+    throw PeerLost(fmt::format("lost contact with another rank: {}", error.what()));
+  }
+}
+
+template <typename Start>
+Pending started(std::vector<Tensor> tensors, const Start& start) {
+  const c10::intrusive_ptr<c10d::Work> work = with_peers([&] { return start(tensors); });
+  return Pending([work, tensors] { with_peers([&] { return work->wait(); }); });
+}
+
+Tensor part_of(const Tensor& whole, int64_t parts, int64_t index) {
+  const int64_t rows = whole.size(0) / parts;
+  return whole.narrow(0, index * rows, rows);
+}
+
+}  // namespace
+
+Group::Group(std::shared_ptr<c10d::Backend> backend)
+    : backend_(std::move(backend)), size_(backend_->getSize()), index_(backend_->getRank()) {}
+
+Pending Group::start_all_reduce_(const Tensor& values, Reduction reduction) const {
+  if (!backend_) return {};
+  c10d::AllreduceOptions options;
+  options.reduceOp = reduction == Reduction::kSum ? c10d::ReduceOp::SUM : c10d::ReduceOp::MAX;
+  return started({values},
+                 [&](std::vector<Tensor>& tensors) { return backend_->allreduce(tensors, options); });
+}
+
+Pending Group::start_all_gather_(const Tensor& whole, const Tensor& part) const {
+  if (backend_ && !whole.is_cpu()) {
+    return started({whole, part},
+                   [&](std::vector<Tensor>& both) { return backend_->_allgather_base(both[0], both[1]); });
+  }
+  // Gloo's own gathers into a second buffer and copies from there.
+  std::vector<Pending> messages;
+  for (int64_t distance = 1; distance < size_; ++distance) {
+    const int64_t from = (index_ + size_ - distance) % size_;
+    messages.push_back(start_receive_(part_of(whole, size_, from), from));
+    messages.push_back(start_send(part, (index_ + distance) % size_));
+  }
+  const Tensor own = part_of(whole, size_, index_);
+  if (own.const_data_ptr() != part.const_data_ptr()) own.copy_(part);
+  return Pending([messages]() mutable {
+    for (Pending& message : messages) message.wait();
+  });
+}
+
+Tensor Group::all_gather(const Tensor& part) const {
+  if (!backend_) return part;
+  std::vector<int64_t> shape = part.sizes().vec();
+  shape[0] *= size_;
+  Tensor whole = at::empty(shape, part.options());
+  start_all_gather_(whole, part).wait();
+  return whole;
+}
+
+Pending Group::start_reduce_scatter_(const Tensor& part, const Tensor& whole) const {
+  std::vector<Tensor> terms;
+  std::vector<Pending> messages;
+  if (backend_ && !whole.is_cpu()) {
+    terms.push_back(at::empty_like(part));
+    messages.push_back(started({terms[0], whole}, [&](std::vector<Tensor>& both) {
+      return backend_->_reduce_scatter_base(both[0], both[1]);
+    }));
+  } else {
+    // Gloo's own is an all-reduce, which sends twice the bytes.
+    terms.push_back(part_of(whole, size_, index_));
+    for (int64_t distance = 1; distance < size_; ++distance) {
+      const int64_t to = (index_ + distance) % size_;
+      terms.push_back(at::empty_like(terms[0]));
+      messages.push_back(start_receive_(terms.back(), (index_ + size_ - distance) % size_));
+      messages.push_back(start_send(part_of(whole, size_, to), to));
+    }
+  }
+  return Pending([part, terms, messages]() mutable {
+    for (Pending& message : messages) message.wait();
+    for (const Tensor& term : terms) part.add_(term);
+  });
+}
+
+Tensor Group::reduce_scatter(const Tensor& whole) const {
+  if (!backend_) return whole;
+  Tensor part = at::empty_like(part_of(whole, size_, index_));
+  if (!whole.is_cpu()) {
+    started({part, whole}, [&](std::vector<Tensor>& both) {
+      return backend_->_reduce_scatter_base(both[0], both[1]);
+    }).wait();
+    return part;
+  }
+  const Tensor sum = at::zeros(part.sizes(), at::kFloat);
+  start_reduce_scatter_(sum, whole).wait();
+  return part.copy_(sum);
+}
+
+void Group::broadcast_(const Tensor& values, int64_t root) const {
+  if (!backend_) return;
+  c10d::BroadcastOptions options;
+  options.rootRank = root;
+  started({values}, [&](std::vector<Tensor>& tensors) {
+    return backend_->broadcast(tensors, options);
+  }).wait();
+}
+
+Pending Group::start_send(const Tensor& values, int64_t to) const {
+  return started({values}, [&](std::vector<Tensor>& tensors) {
+    return backend_->send(tensors, static_cast<int>(to), 0);
+  });
+}
+
+Pending Group::start_receive_(const Tensor& values, int64_t from) const {
+  return started({values}, [&](std::vector<Tensor>& tensors) {
+    return backend_->recv(tensors, static_cast<int>(from), 0);
+  });
+}
+
+}  // namespace braise

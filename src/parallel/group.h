@@ -1,0 +1,71 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <memory>
+#include <utility>
+
+#include "parallel/peers.h"
+
+namespace c10d {
+class Backend;
+}
+
+namespace braise {
+
+using at::Tensor;
+
+// A collective under way. It keeps its tensors alive. On a GPU, waiting only orders the streams.
+class Pending {
+ public:
+  Pending() = default;
+  explicit Pending(std::function<void()> finish) : finish_(std::move(finish)) {}
+
+  void wait() {
+    if (finish_) std::exchange(finish_, nullptr)();
+  }
+
+ private:
+  std::function<void()> finish_;
+};
+
+enum class Reduction { kSum, kMax };
+
+// Ranks that run collectives together, on contiguous tensors that are joined or split along their first axis.
+// A group of one does nothing and copies nothing, so one device needs no code of its own. Failures throw
+// PeerLost.
+class Group {
+ public:
+  Group() = default;
+  explicit Group(std::shared_ptr<c10d::Backend> backend);
+
+  int64_t size() const { return size_; }
+  int64_t index() const { return index_; }
+
+  Pending start_all_reduce_(const Tensor& values, Reduction reduction = Reduction::kSum) const;
+  void all_reduce_(const Tensor& values, Reduction reduction = Reduction::kSum) const {
+    start_all_reduce_(values, reduction).wait();
+  }
+
+  // `part` may be this rank's own place in `whole`.
+  Pending start_all_gather_(const Tensor& whole, const Tensor& part) const;
+  Tensor all_gather(const Tensor& part) const;
+
+  // Adds this rank's part of the sum of everyone's `whole` to `part`.
+  Pending start_reduce_scatter_(const Tensor& part, const Tensor& whole) const;
+  Tensor reduce_scatter(const Tensor& whole) const;
+
+  void broadcast_(const Tensor& values, int64_t root) const;
+
+  // Messages between two ranks arrive in order.
+  Pending start_send(const Tensor& values, int64_t to) const;
+  Pending start_receive_(const Tensor& values, int64_t from) const;
+
+ private:
+  std::shared_ptr<c10d::Backend> backend_;
+  int64_t size_ = 1;
+  int64_t index_ = 0;
+};
+
+}  // namespace braise

@@ -1,0 +1,79 @@
+#include "parallel/mesh.h"
+
+#include <ATen/ATen.h>
+
+#include <cstring>
+
+namespace braise {
+namespace {
+
+Tensor as_bytes(const std::string& text, int64_t length) {
+  Tensor bytes = at::full({length}, ' ', at::kByte);
+  std::memcpy(bytes.data_ptr(), text.data(), std::min<size_t>(text.size(), length));
+  return bytes;
+}
+
+std::string_view as_text(const Tensor& bytes) {
+  return {static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()};
+}
+
+}  // namespace
+
+Mesh::Mesh(const Job& job, const LaunchEnvironment& launch, at::Device device)
+    : layout(job.parallel), place(layout, launch.rank) {
+  if (layout.world() == 1) return;
+  rendezvous_ = std::make_unique<Rendezvous>(launch);
+  // The `size` ranks around this one that lie `stride` apart.
+  const auto along = [&](const char* axis, int64_t stride, int64_t size, at::Device where) {
+    const int64_t index = launch.rank / stride % size;
+    if (size == 1) return Group();
+    return rendezvous_->join(fmt::format("{}/{}", axis, launch.rank - index * stride), index, size, where);
+  };
+  const int64_t stage_ranks = layout.world() / layout.pipeline;
+  const int64_t replica_ranks = layout.tensor * layout.shard_degree;
+  hosts = along("hosts", 1, layout.world(), at::kCPU);
+  world = device.is_cpu() ? hosts : along("world", 1, layout.world(), device);
+  if (job.compute.fp8) stage = along("stage", 1, stage_ranks, device);
+  tensor = along("tensor", 1, layout.tensor, device);
+  kv_copies = along("kv", 1, braise::kv_copies(job.model.architecture, layout.tensor), device);
+  context = along("context", layout.tensor, layout.context, device);
+  shard = along("shard", layout.tensor, layout.shard_degree, device);
+  replica = along("replica", replica_ranks, stage_ranks / replica_ranks, device);
+  downstream = along("downstream", stage_ranks, layout.pipeline, device);
+  upstream = along("upstream", stage_ranks, layout.pipeline, device);
+  if (job.model.architecture.tied_embeddings && is_first_stage() != is_last_stage()) {
+    tied_ends = rendezvous_->join(fmt::format("tied/{}", launch.rank % stage_ranks), is_last_stage() ? 1 : 0,
+                                  2, device);
+  }
+}
+
+std::vector<Json> Mesh::exchange(const Json& own) const {
+  if (size() == 1) return {own};
+  const std::string text = json_text(own);
+  const Tensor longest = at::full({1}, std::ssize(text), at::kLong);
+  hosts.all_reduce_(longest, Reduction::kMax);
+  const auto length = longest.item<int64_t>();
+  const Tensor all = hosts.all_gather(as_bytes(text, length));
+  std::vector<Json> values;
+  values.reserve(size());
+  for (int64_t peer = 0; peer < size(); ++peer)
+    values.push_back(Json::parse(as_text(all).substr(peer * length, length)));
+  return values;
+}
+
+std::string Mesh::broadcast(const std::string& text, int64_t root) const {
+  const Tensor length = at::full({1}, std::ssize(text), at::kLong);
+  hosts.broadcast_(length, root);
+  const Tensor bytes = as_bytes(text, length.item<int64_t>());
+  if (bytes.numel() == 0) return "";
+  hosts.broadcast_(bytes, root);
+  return std::string(as_text(bytes));
+}
+
+Tensor Mesh::sum_to_residual_(const Tensor& partial) const {
+  if (layout.sequence_parallel) return tensor.reduce_scatter(partial);
+  tensor.all_reduce_(partial);
+  return partial;
+}
+
+}  // namespace braise

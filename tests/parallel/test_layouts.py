@@ -1,0 +1,190 @@
+"""Any layout trains as one process does, which tests/engine holds to transformers."""
+
+import random
+
+import pytest
+from safetensors.torch import load_file
+from support.models import save_adapter, save_tiny_llama
+from support.programs import Braise, write_json_lines
+from support.ranks import Layout
+from support.reference import assert_close_tensors, assert_same_bits
+from support.runs import KEEP_EVERY_STEP, Run
+
+STEPS = 10
+full = pytest.mark.full
+LORA = ["model.peft.rank=5", "model.peft.alpha=12", "model.peft.dropout=0.2"]
+
+
+def pairs(count, seed):
+    """Uneven documents, several to a row, whose prompts are not learned."""
+    generator = random.Random(seed)
+    letters = [chr(code) for code in [*range(32, 127), *range(0xA1, 0x17F), *range(0x4E00, 0x4E40)]]
+
+    def text(longest):
+        return "".join(generator.choices(letters, k=generator.randint(1, longest)))
+
+    return [{"prompt": text(9), "completion": text(12)} for _ in range(count)]
+
+
+class Trainings:
+    """The same training in any layout. Nothing divides evenly: not the layers, rows, vocabulary or widths."""
+
+    def __init__(self, folder):
+        self.braise = Braise(folder)
+        self.braise.env["BRAISE_POISON"] = "1"
+        self.alone = {}
+        shape = {
+            "num_hidden_layers": 5,
+            "num_attention_heads": 8,
+            "hidden_size": 64,
+            "intermediate_size": 101,
+        }
+        tied = save_tiny_llama(folder / "tied", tie_word_embeddings=True, **shape)
+        untied = save_tiny_llama(folder / "untied", **shape)
+        even = save_tiny_llama(folder / "even", **shape | {"intermediate_size": 128})
+        adapting = [*LORA, f"model.peft.initial_adapter={save_adapter(folder / 'adapter', tied)}"]
+        self.methods = {
+            "tied": [f"model.hf_model_name_or_path={tied}"],
+            "untied": [f"model.hf_model_name_or_path={untied}"],
+            "random": [f"model.hf_model_name_or_path={untied}", "model.do_finetune=false"],
+            "lora": [f"model.hf_model_name_or_path={tied}", "model.peft.peft_type=lora", *adapting],
+            "qlora": [f"model.hf_model_name_or_path={tied}", "model.peft.peft_type=qlora_4bit", *adapting],
+            "bf16": [f"model.hf_model_name_or_path={tied}", "trainer.precision=bf16"],
+            "fp8": [f"model.hf_model_name_or_path={even}", "trainer.precision=bf16", "model.fp8=true"],
+        }
+        self.common = [
+            f"model.data.train_dir={write_json_lines(folder / 'train.jsonl', pairs(60, 0))}",
+            f"model.data.val_dir={write_json_lines(folder / 'val.jsonl', pairs(9, 1))}",
+            "model.data.tokenizer_name=bytes",
+            "model.global_batch_size=5",
+            "model.train_batch_size=1",
+            f"model.lr_decay_iters={STEPS}",
+            f"trainer.max_steps={STEPS}",
+            "trainer.val_check_interval=5",
+        ]
+
+    def run(self, name, method):
+        return Run(self.braise, name, *self.common, *self.methods[method])
+
+    def trained(self, name, method, *overrides):
+        return self.run(name, method).train(*KEEP_EVERY_STEP, *overrides)
+
+    def one_process(self, method):
+        if method not in self.alone:
+            self.alone[method] = self.trained(f"{method}-alone", method, "model.train_batch_size=5")
+        return self.alone[method]
+
+
+@pytest.fixture(scope="module")
+def trainings(tmp_path_factory):
+    return Trainings(tmp_path_factory.mktemp("layouts"))
+
+
+def assert_same_curve(run, expected, tolerance=1e-4):
+    for field in ("step", "tokens", "lr"):
+        assert run.series(field) == expected.series(field)
+    for field in ("loss", "grad_norm"):
+        assert run.series(field) == pytest.approx(expected.series(field), rel=tolerance)
+    assert run.metrics[-1]["val_loss"] == pytest.approx(expected.metrics[-1]["val_loss"], rel=tolerance)
+    exports = [load_file(each.folder / "model/model.safetensors") for each in (run, expected)]
+    assert_close_tensors(*exports, tolerance)
+
+
+def assert_same_training(run, expected, tolerance=1e-4):
+    assert_same_curve(run, expected, tolerance)
+    assert_close_tensors(run.first_gradients(), expected.first_gradients(), tolerance)
+
+
+def case(method, *overrides, marks=(), **degrees):
+    layout = Layout(**degrees)
+    return pytest.param(method, layout, overrides, marks=marks, id=f"{method}-{layout}")
+
+
+RECOMPUTE = "model.activation_checkpointing=true"
+MATRIX = [
+    # Each axis alone.
+    case("tied", data=2, strategy="no_shard"),
+    case("untied", data=2, strategy="zero1"),
+    case("tied", data=2, strategy="shard_grad_op"),
+    case("random", data=2),
+    case("tied", data=4, strategy="hybrid_shard", shard_degree=2),
+    case("untied", data=4, strategy="_hybrid_shard_zero2", shard_degree=2, marks=full),
+    case("untied", data=8, marks=full),
+    case("random", tensor=2),
+    case("tied", tensor=4, sequence_parallel=False),
+    case("untied", tensor=8, marks=full),
+    case("untied", context=2, strategy="no_shard"),
+    case("tied", context=4, marks=full),
+    case("tied", context=8, marks=full),
+    case("untied", pipeline=2),
+    case("tied", "model.offload_activations=true", pipeline=4),
+    # Every pair.
+    case("tied", data=2, tensor=2, marks=full),
+    case("untied", data=2, context=2, shard_degree=2, marks=full),
+    case("tied", "model.forward_prefetch=false", data=2, pipeline=2, marks=full),
+    case("untied", tensor=2, context=2, marks=full),
+    case("random", tensor=2, pipeline=2, marks=full),
+    case("tied", context=2, pipeline=2, strategy="zero1", marks=full),
+    # Everything, with sharding.
+    case("tied", RECOMPUTE, tensor=2, context=2, pipeline=2),
+    case("lora", "model.activation_checkpointing=selective", tensor=4, context=2),
+    case("qlora", RECOMPUTE, tensor=2, data=2, pipeline=2),
+    case("lora", RECOMPUTE, tensor=2, context=2, pipeline=2, marks=full),
+    case("qlora", tensor=2, context=2, pipeline=2, strategy="shard_grad_op", marks=full),
+    case("untied", tensor=2, context=2, pipeline=2, data=2, marks=full),
+    case("untied", context=16, marks=full),
+]
+
+
+@pytest.mark.parametrize(("method", "layout", "overrides"), MATRIX)
+def test_a_layout_matches_one_process(trainings, method, layout, overrides):
+    run = trainings.trained(f"{method}-{layout}", method, *layout.overrides, *overrides)
+    assert_same_training(run, trainings.one_process(method))
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=full) for seed in range(1, 12))])
+def test_a_random_layout_matches_one_process(trainings, seed):
+    generator = random.Random(seed)
+    degrees = dict.fromkeys(["data", "tensor", "context", "pipeline"], 1)
+    for factor in generator.choice([[2, 2], [2, 3], [2, 2, 2]]):
+        degrees[generator.choice([axis for axis in degrees if factor == 2 or axis != "tensor"])] *= factor
+    if degrees["pipeline"] > 5:
+        degrees |= {"pipeline": 2, "data": degrees["pipeline"] // 2}
+    strategy = generator.choice(["zero1", "shard_grad_op", "hybrid_shard", "no_shard"])
+    layout = Layout(**degrees, strategy=strategy, sequence_parallel=generator.random() < 0.5)
+    method = generator.choice(["tied", "untied", "random", "lora", "qlora"])
+    overrides = [
+        f"model.train_batch_size={generator.randint(1, 3)}",
+        f"model.activation_checkpointing={generator.choice(['true', 'false', 'selective'])}",
+    ]
+    run = trainings.trained(f"seed-{seed}", method, *layout.overrides, *overrides)
+    assert_same_training(run, trainings.one_process(method))
+
+
+@pytest.mark.parametrize("method", ["bf16", "fp8"])
+def test_low_precision_differs_between_layouts_only_by_rounding(trainings, method):
+    layout = Layout(data=2, tensor=2)
+    run = trainings.trained(method, method, *layout.overrides)
+    alone = trainings.one_process(method)
+    assert run.series("loss") == pytest.approx(alone.series("loss"), rel=0.01)
+    assert_close_tensors(run.first_gradients(), alone.first_gradients(), 0.06)
+    if method == "fp8":
+        assert_close_tensors(run.state("amax_history", 1), alone.state("amax_history", 1), 0.05)
+
+    resumed = trainings.run(f"{method}-resumed", method).train(*layout.overrides, "trainer.max_steps=4")
+    assert_same_bits(resumed.train(*layout.overrides).state("weight"), run.state("weight"))
+
+
+@pytest.mark.parametrize("method", ["tied", pytest.param("qlora", marks=full)])
+def test_a_run_changes_layout_twice_and_keeps_its_curve(trainings, method):
+    run = trainings.run(f"{method}-moving", method)
+    run.train(*Layout(data=2, tensor=2).overrides, "trainer.max_steps=3")
+    run.train(*Layout(pipeline=2, strategy="zero1").overrides, "trainer.max_steps=7")
+    run.train(*Layout(context=3).overrides)
+    assert_same_curve(run, trainings.one_process(method))
+
+    exported = trainings.braise.folder / f"{method}-exported"
+    trainings.braise("export", run.checkpoints[STEPS], "--output", exported)
+    assert_same_bits(
+        *(load_file(folder / "model.safetensors") for folder in (exported, run.folder / "model"))
+    )
