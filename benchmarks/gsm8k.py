@@ -23,7 +23,7 @@ METHODS = ["sft", "lora", "qlora"]
 ROW_LENGTH = 1024
 PROBE_EXAMPLES = 15
 
-# Each takes about one row's worth of examples a step, as Braise does. The fastest on a probe is the one compared.
+# Each takes about one row's worth of examples a step, as Braise does. The fastest on a probe is compared.
 TRL_SETTINGS: dict[str, dict[str, Any]] = {
     "one example at a time": {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 5},
     "padded, grouped by length": {
@@ -78,7 +78,7 @@ def load_model(model: str) -> Any:
 def train_with_trl(
     model: str, problems: Problems, folder: Path, settings: dict[str, Any]
 ) -> tuple[Any, float]:
-    """The LoRA recipe's adapter and optimizer, in fp32 and without recompute. Returns the model and its seconds."""
+    """The LoRA recipe's adapter and optimizer, in fp32 and without recompute. Also returns its seconds."""
     rows = [
         {"prompt": turn("user", row["question"]), "completion": turn("assistant", row["answer"])}
         for row in problems
@@ -159,9 +159,8 @@ def main() -> None:
             best = min(probes, key=lambda label: probes[label])
             print(f"TRL {trl.__version__} on {PROBE_EXAMPLES} examples, in seconds: {probes}", flush=True)
             model, seconds = train_with_trl(options.model, train, folder, TRL_SETTINGS[best])
-            print(
-                f"TRL LoRA, {best}: {seconds:.1f} s, held-out loss {transformers_loss(model, tokenizer, test):.5f}"
-            )
+            loss = transformers_loss(model, tokenizer, test)
+            print(f"TRL LoRA, {best}: {seconds:.1f} s, held-out loss {loss:.5f}")
     sys.exit("\n".join(faults) or None)
 
 

@@ -2,7 +2,10 @@ import os
 from pathlib import Path
 
 import pytest
-from support.programs import Braise
+
+pytest.register_assert_rewrite("support")
+
+from support.programs import Braise  # noqa: E402
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 

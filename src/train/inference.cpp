@@ -72,6 +72,7 @@ Evaluation evaluate(Model& model, const TokenShards& shards, const ValidationSpe
     std::vector<Row> rows;
     rows.reserve(range.size());
     for (int64_t index = range.begin; index < range.end; ++index) rows.push_back(shards.row(index));
+    if (rows.empty()) rows.push_back(weightless_row(shards.row(0)));
     workload.labelled_tokens += measure(rows).labelled_tokens;
     const MicroBatch batch = make_micro_batch(rows, 0, model, /*training=*/false);
     const Tensors outputs = walk.infer({.batch = batch});

@@ -70,10 +70,12 @@ Range RowShare::micro_batch(int64_t index) const {
           std::min(rows.end, rows.begin + (index + 1) * micro_rows)};
 }
 
+Row weightless_row(const Row& real) {
+  return {{real.ids.front()}, {kNoTarget}, {1}};
+}
+
 MicroBatch make_micro_batch(std::span<const Row> rows, int64_t first_position, const Model& model,
                             bool training) {
-  static const Row weightless{{0}, {kNoTarget}, {1}};
-  if (rows.empty()) rows = {&weightless, 1};
   const Mesh& mesh = model.placement().mesh;
   const at::Device device = model.placement().device;
   std::vector<int32_t> lengths;

@@ -20,8 +20,11 @@ struct RowShare {
   int64_t micro_batches;
 };
 
-// This rank's part of some rows. `first_position` is that of rows[0] in the run's series of rows. No rows
-// give a batch of weight zero.
+// Stands in for an empty micro-batch. It repeats a token of the step, so that it adds nothing to FP8's
+// abs-maxima.
+Row weightless_row(const Row& real);
+
+// This rank's part of some rows. `first_position` is that of rows[0] in the run's series of rows.
 MicroBatch make_micro_batch(std::span<const Row> rows, int64_t first_position, const Model& model,
                             bool training);
 

@@ -53,16 +53,22 @@ StepResult train_step(Model& model, const Job& job, const Progress& progress, co
 
   if (model.fp8() != nullptr) model.fp8()->begin_step(per_token);
 
+  const auto micro_batch = [&](Range range) {
+    if (range.size() == 0) {
+      const Row stand_in = weightless_row(source.read(progress.rows, 1).front());
+      return make_micro_batch({&stand_in, 1}, progress.rows, model, /*training=*/true);
+    }
+    return make_micro_batch(std::span(rows).subspan(range.begin - share.rows.begin, range.size()),
+                            progress.rows + range.begin, model, /*training=*/true);
+  };
+
   // One forward, one backward: a stage runs ahead by as many micro-batches as there are stages after it.
   const int64_t lead = std::min(share.micro_batches, mesh.layout.pipeline - 1 - mesh.place.pipeline);
   const Tensor loss = at::zeros({1}, model.placement().options(at::kDouble));
   Walk walk(model, job.compute);
   for (int64_t index = 0; index < share.micro_batches + lead; ++index) {
     if (index < share.micro_batches) {
-      const Range range = share.micro_batch(index);
-      const auto own = std::span(rows).subspan(range.begin - share.rows.begin, range.size());
-      const Tensors outputs = walk.forward(
-          make_micro_batch(own, progress.rows + range.begin, model, /*training=*/true), per_token);
+      const Tensors outputs = walk.forward(micro_batch(share.micro_batch(index)), per_token);
       if (mesh.is_last_stage() && mesh.place.tensor == 0) loss.add_(outputs.at("loss"));
       phase_ended("forward");
     }

@@ -83,7 +83,8 @@ Tensors Walk::go_down(const Pass& pass, std::vector<Stash>* stashes) {
 
     if (stashes == nullptr || !compute_.offload_activations) continue;
     if (block.traits().is_layer && index < parked_below) (*stashes)[index].start_parking();
-    if (index + 1 >= horizon) (*stashes)[index + 1 - horizon].free_device_copies();
+    // A layer's copy to the host overlaps the layers after it.
+    if (index >= horizon) (*stashes)[index - horizon].free_device_copies();
   }
   if (mesh_.is_last_stage()) return flow;
   send(mesh_.downstream, mesh_.place.pipeline + 1, flow, sent_down_);

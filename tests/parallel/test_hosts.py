@@ -181,7 +181,7 @@ WEIGHT_BYTES = 4 * (LAYERS * (4 * HIDDEN**2 + 3 * HIDDEN * FFN + 2 * HIDDEN) + (
 STEP_ACTIVATION_BYTES = 4 * 4 * ROW * HIDDEN
 
 
-# Summed over the ranks, a gather or a scatter among n sends n - 1 times the whole, and an all-reduce is one of each.
+# Over all n ranks, a gather or a scatter sends n - 1 times the whole. An all-reduce is one of each.
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("layout", "theory"),

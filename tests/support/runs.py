@@ -58,6 +58,11 @@ class Run:
         self.result = self.braise(*self.words, *overrides, **options)
         return self
 
+    def prepare(self, *overrides):
+        """The path of a job.json for the engine; nothing is trained."""
+        files = self.braise.json(*self.words, *overrides, "--dry-run")["files"]
+        return next(self.braise.folder / file for file in files if file.endswith("job.json"))
+
     @property
     def job_path(self):
         return self.folder / "job.json"
