@@ -38,7 +38,8 @@ void check_model(const Json& model) {
   }
   for (const char* key : {"dropout", "continuing_subword_prefix", "end_of_word_suffix"}) {
     const Json& value = member(model, key);
-    if (!value.is_null() && value != "" && value != 0) {
+    const bool is_off = value.is_string() ? text_member(model, key).empty() : value.is_null() || value == 0;
+    if (!is_off) {
       refuse("model.{} is {:.100}, which is not supported", key, json_text(value));
     }
   }
@@ -66,6 +67,9 @@ Bpe::Bpe(const TokenizerFile& file, bool byte_level) : byte_level_(byte_level), 
 
   const bool byte_fallback = flag_member(model, "byte_fallback");
   for (int byte = 0; byte < 256; ++byte) {
+    std::string spelled;
+    append_byte_characters(spelled, std::string(1, static_cast<char>(byte)));
+    byte_ids_[byte] = find(spelled).value_or(-1);
     fallback_ids_[byte] = byte_fallback ? find(fmt::format("<0x{:02X}>", byte)).value_or(-1) : -1;
   }
   if (!member(model, "unk_token").is_null()) {
@@ -142,17 +146,22 @@ void Bpe::encode_cached(std::string_view word, std::vector<int32_t>& ids) const 
 }
 
 void Bpe::encode_anew(std::string_view word, std::vector<int32_t>& ids) const {
+  const auto byte_id = [&](char byte) { return byte_ids_[static_cast<unsigned char>(byte)]; };
+  const bool by_table =
+      byte_level_ && std::ranges::all_of(word, [&](char byte) { return byte_id(byte) >= 0; });
   std::string spelled;
-  if (byte_level_) {
-    append_byte_characters(spelled, word);
-    word = spelled;
-  }
-  if (const std::optional<int32_t> whole = ignore_merges_ ? find(word) : std::nullopt) {
+  if (byte_level_ && (ignore_merges_ || !by_table)) append_byte_characters(spelled, word);
+  const std::string_view characters = byte_level_ ? spelled : word;
+  if (const std::optional<int32_t> whole = ignore_merges_ ? find(characters) : std::nullopt) {
     ids.push_back(*whole);
     return;
   }
   const size_t first = ids.size();
-  append_characters(word, ids);
+  if (by_table) {
+    for (const char byte : word) ids.push_back(byte_id(byte));
+  } else {
+    append_characters(characters, ids);
+  }
   if (merges_.size() > 1) apply_merges(ids, first);
 }
 

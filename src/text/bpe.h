@@ -47,6 +47,7 @@ class Bpe {
   std::unordered_map<std::string_view, int32_t> ids_;  // Views of tokens_.
   std::vector<Merge> merges_;                          // A hash table with open addressing.
   std::array<int32_t, 256> fallback_ids_{};            // Of <0x00> to <0xFF>, or -1.
+  std::array<int32_t, 256> byte_ids_{};                // Of the characters of the byte alphabet, or -1.
   std::optional<int32_t> unknown_id_;
   bool byte_level_;
   bool fuse_unknown_;
