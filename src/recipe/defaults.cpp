@@ -129,7 +129,7 @@ class Composer {
     std::ranges::reverse(pieces_);
     check_overrides_were_used();
     Node whole = Node::map(source->label);
-    for (Node& piece : pieces_) merge(whole, std::move(piece), "");
+    for (Node& piece : pieces_) merge(whole, whole, std::move(piece), "");
     return whole;
   }
 

@@ -9,7 +9,45 @@ namespace braise {
 namespace {
 
 std::string python_repr(const Json& value) {
-  return value.is_string() ? "'" + value.get<std::string>() + "'" : python_text(value);
+  if (!value.is_string()) return python_text(value);
+  const auto& text = value.get_ref<const std::string&>();
+  const char quote = text.find('\'') != std::string::npos && text.find('"') == std::string::npos ? '"' : '\'';
+  std::string quoted(1, quote);
+  for (const char letter : text) {
+    if (letter == quote || letter == '\\' || letter == '\n' || letter == '\t') quoted += '\\';
+    quoted += letter == '\n' ? 'n' : letter == '\t' ? 't' : letter;
+  }
+  return quoted + quote;
+}
+
+// Null unless `node`, which is at `path`, is just a reference to a key that is set. Updates `path`.
+const Node* follow_reference(const Node& root, const Node& node, std::string& path) {
+  if (!node.is_text() || !node.text().starts_with("${") || !node.text().ends_with('}')) return nullptr;
+  const std::string reference = node.text().substr(2, node.text().size() - 3);
+  const size_t dots = reference.find_first_not_of('.');
+  std::vector<std::string> names = split(path, '.');
+  if (dots > names.size()) return nullptr;
+  names.resize(dots == 0 ? 0 : names.size() - dots);
+  path = join_path(fmt::format("{}", fmt::join(names, ".")), reference.substr(dots));
+  if (root.find(path) == nullptr && dots == 0) {
+    path = path.starts_with("training.") ? "recipes" + path.substr(path.find('.')) : "recipes." + path;
+  }
+  return root.find(path);
+}
+
+void copy_referenced_map(const Node& root, Node& target, std::string path) {
+  const Node* found = &target;
+  for (size_t link = 0; link < kMaxRecipeDepth && found != nullptr && found->is_scalar(); ++link) {
+    found = follow_reference(root, *found, path);
+  }
+  if (found == nullptr || found == &target || !found->is_map()) return;
+  const std::string origin = target.origin;
+  target.assign(*found);
+  const Extent extent = measure(root);
+  if (extent.values > kMaxRecipeValues || extent.bytes > kMaxRecipeBytes || extent.depth > kMaxRecipeDepth) {
+    refuse("{}: merging into this interpolation passes the limit of {} values, {} bytes or {} levels", origin,
+           kMaxRecipeValues, kMaxRecipeBytes, kMaxRecipeDepth);
+  }
 }
 
 }  // namespace
@@ -98,7 +136,7 @@ Extent measure(const Node& node) {
   return extent;
 }
 
-void merge(Node& target, Node source, const std::string& path) {
+void merge(const Node& root, Node& target, Node source, const std::string& path) {
   if (source.is_mandatory()) return;
   if (!target.is_scalar() && !source.is_scalar() && target.kind != source.kind) {
     refuse("{}: {} is a {} here and a {} in {}; use the same form in both", source.origin, short_path(path),
@@ -111,7 +149,8 @@ void merge(Node& target, Node source, const std::string& path) {
   for (Node& item : source.children) {
     if (Node* existing = target.child(item.key)) {
       const std::string item_path = join_path(path, item.key);
-      merge(*existing, std::move(item), item_path);
+      if (item.is_map()) copy_referenced_map(root, *existing, item_path);
+      merge(root, *existing, std::move(item), item_path);
     } else {
       target.children.push_back(std::move(item));
     }

@@ -62,9 +62,10 @@ struct Extent {
 };
 Extent measure(const Node& node);
 
-// OmegaConf's merge: maps merge key by key, "???" never replaces a value, and all else replaces. Refuses a
-// list that meets a map. `path` names `target` in messages.
-void merge(Node& target, Node source, const std::string& path);
+// OmegaConf's merge: maps merge key by key, "???" never replaces a value, and all else replaces. A map merges
+// into a copy of the map that a plain "${a.b}" names. Refuses a list that meets a map. `target` is at `path`
+// in `root`.
+void merge(const Node& root, Node& target, Node source, const std::string& path);
 
 std::vector<std::string> split(std::string_view text, char separator);
 std::string join_path(const std::string& parent, const std::string& name, char separator = '.');

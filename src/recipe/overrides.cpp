@@ -109,7 +109,7 @@ void update(Node& root, const std::string& path, const Override& change) {
   if (value.is_scalar()) {
     node->assign(std::move(value));
   } else {
-    merge(*node, std::move(value), path);
+    merge(root, *node, std::move(value), path);
   }
 }
 

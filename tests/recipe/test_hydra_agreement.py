@@ -9,6 +9,7 @@ import yaml
 from hydra import compose, initialize_config_dir
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf, open_dict
+from omegaconf.errors import InterpolationResolutionError
 
 RESOLVERS = {
     "multiply": lambda a, b: a * b,
@@ -200,7 +201,9 @@ def check_random_overrides(braise, folder, selection, seed, rounds):
             expected = hydra_config(folder, overrides)
         except Exception as error:
             deletes = any(word.startswith("~") for word in overrides)
-            if not deletes and "Could not override" not in str(error):
+            # Hydra also trips over a broken interpolation that the override is about to replace.
+            replaced = isinstance(error.__context__, InterpolationResolutionError)
+            if not deletes and not replaced and "Could not override" not in str(error):
                 braise.refuses("config", "--config-path", folder, *overrides)
             continue
         if embeds_an_unresolved_container(expected):
@@ -343,6 +346,8 @@ chosen: ${hydra:runtime.choices.db} ${hydra:runtime.choices.server/cache}
     "last/word.yaml": "word: late\n",
     "experiment/fast.yaml": "# @package _global_\ndefaults:\n  - override /db: big\n"
     "  - override /server/cache: disk\ndb: {size: 7}\n",
+    "linked.yaml": "plain: {a: 1, b: 2}\nnear: {one: '${plain}', two: '${.one}', three: '${..plain}'}\n",
+    "relinked.yaml": "defaults: [linked, _self_]\nnear: {two: {b: 3}}\n",
     "tuned.yaml": "defaults:\n  - config\n  - experiment: fast\n  - _self_\n",
     "moved.yaml": "defaults:\n  - db@_global_: small\n  - server@a.b: web\n  - _self_\n",
 }
@@ -357,6 +362,7 @@ chosen: ${hydra:runtime.choices.db} ${hydra:runtime.choices.server/cache}
         ("config", ["db={size:3}", "+db@third=big"]),
         ("config", ["+experiment=fast"]),
         ("config", ["+experiment=fast", "db=small"]),
+        ("relinked", ["near={three:{a:5}}", "plain.a=9"]),
         ("tuned", []),
         ("tuned", ["db=small.yaml"]),
         ("moved", ["db@_global_=big", "server/cache@a.b.cache=disk"]),
