@@ -14,13 +14,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 BRAISE = Path(os.environ.get("BRAISE_BIN", ROOT / "build" / "bin")) / "braise"
-PARTS = ["full", "lora", "qlora", "start"]
+PARTS = ["full", "lora", "qlora", "sharded", "start"]
 
 # The shape of SmolLM2-135M.
 CONFIG = {
@@ -138,18 +139,22 @@ class Benchmark:
         config = {**CONFIG, "num_hidden_layers": self.options.layers}
         return self.peer("save-model", {"model": str(self.model), "config": config})[0]
 
-    def peer(self, task: str, settings: dict[str, Any]) -> tuple[dict[str, Any], int]:
+    def threads(self, ranks: int) -> int:
+        """For each rank."""
+        return max(1, int(self.options.threads) // ranks)
+
+    def peer(self, task: str, settings: dict[str, Any], ranks: int = 1) -> tuple[dict[str, Any], int]:
         command = [sys.executable, str(ROOT / "benchmarks" / "cpu_peer.py"), task, json.dumps(settings)]
-        finished = watch(command, self.options.threads)
+        finished = watch(command, self.threads(ranks))
         return json.loads(finished.output), finished.peak_bytes
 
     def braise(
-        self, name: str, model: dict[str, Any], steps: int, timed: bool = False
+        self, name: str, model: dict[str, Any], steps: int, ranks: int = 1, timed: bool = False
     ) -> tuple[Path, Finished]:
         """Each run has a results folder of its own, and so an empty cache."""
         results = self.folder / name
         recipe = {
-            "trainer": {"accelerator": "cpu", "precision": 32, "max_steps": steps},
+            "trainer": {"accelerator": "cpu", "precision": 32, "max_steps": steps, "devices": ranks},
             "model": model,
             "exp_manager": {
                 "checkpoint_callback_params": {"save_last": False},
@@ -160,14 +165,16 @@ class Benchmark:
         path.write_text(json.dumps(recipe))
         run = results / name
         command = [str(BRAISE), "run", str(path), f"base_results_dir={json.dumps(str(results))}"]
-        return run, watch(command, self.options.threads, run / "metrics.jsonl" if timed else None)
+        return run, watch(command, self.threads(ranks), run / "metrics.jsonl" if timed else None)
 
-    def train(self, name: str, peft_type: str | None, steps: int) -> tuple[Training, dict[str, Any]]:
+    def train(self, name: str, peft_type: str | None, ranks: int = 1) -> tuple[Training, dict[str, Any]]:
         """Also returns the engine's start event."""
         model = {
             "hf_model_name_or_path": str(self.model),
             "max_context_width": WIDTH,
-            "train_batch_size": ROWS,
+            "train_batch_size": ROWS // ranks,
+            "global_batch_size": ROWS,
+            "sharding_strategy": "full_shard",
             "activation_checkpointing": False,
             "optim": {**OPTIMIZER, "sched": {"warmup_steps": 0, "min_lr": OPTIMIZER["lr"]}},
             "data": {"train_dir": str(self.data), "shuffle": False},
@@ -179,21 +186,28 @@ class Benchmark:
                 "alpha": ALPHA,
                 "dropout": self.options.dropout,
             }
-        run, finished = self.braise(name, model, steps)
+        run, finished = self.braise(name, model, self.options.steps, ranks)
         lines = [line for log in run.glob("logs/*.log") for line in log.read_text().splitlines()]
         events = [json.loads(line) for line in lines if line.startswith("{")]
         start = next(event for event in events if event["event"] == "start")
         metrics = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
         return summarize(metrics, finished.peak_bytes, start), start
 
-    def compare(self, name: str, speed: float, memory: float) -> tuple[list[Figure], Training]:
+    def compare(
+        self, name: str, peer: str, speed: float, memory: float | None, ranks: int = 1
+    ) -> tuple[list[Figure], Training]:
         lora = (
             {"r": RANK, "lora_alpha": ALPHA, "lora_dropout": self.options.dropout} if name == "lora" else None
         )
-        ours, _ = self.train(name, "lora" if lora else None, self.options.steps)
+        ours, _ = self.train(name, "lora" if lora else None, ranks)
         settings = {"model": str(self.model), "data": str(self.data), "rows": ROWS, "optimizer": OPTIMIZER}
-        report, peak_bytes = self.peer("train", {**settings, "lora": lora})
-        theirs = summarize(report["steps"], peak_bytes, report)
+        settings |= {"lora": lora, "ranks": ranks, "store": str(self.folder / "store")}
+        with ThreadPoolExecutor(ranks) as pool:
+            ends = list(
+                pool.map(lambda rank: self.peer("train", {**settings, "rank": rank}, ranks), range(ranks))
+            )
+        report = ends[0][0]
+        theirs = summarize(report["steps"], sum(peak_bytes for _, peak_bytes in ends), report)
 
         # Adapters start from different random values, so only their first losses are equal.
         pairs = list(zip(ours.losses, theirs.losses, strict=True))[: 1 if lora else None]
@@ -202,7 +216,6 @@ class Benchmark:
         if not (same_losses and same_work):
             sys.exit(f"{name}: the two sides did not do the same work:\n{ours}\n{theirs}")
 
-        peer = "peft" if lora else "transformers"
         return [
             Figure(f"{name}: Braise, tokens/s", ours.tokens_per_second),
             Figure(f"{name}: {peer}, tokens/s", theirs.tokens_per_second),
@@ -214,7 +227,7 @@ class Benchmark:
 
     def full(self) -> list[Figure]:
         best = self.peer("mm-rate", {})[0]["flops_per_second"]
-        figures, ours = self.compare("full", speed=1.2, memory=0.8)
+        figures, ours = self.compare("full", "transformers", speed=1.2, memory=0.8)
         rate = ours.tokens_per_second * model_flops_per_token(self.options.layers)
         return [
             *figures,
@@ -224,10 +237,10 @@ class Benchmark:
         ]
 
     def lora(self) -> list[Figure]:
-        return self.compare("lora", speed=1.5, memory=0.5)[0]
+        return self.compare("lora", "peft", speed=1.5, memory=0.5)[0]
 
     def qlora(self) -> list[Figure]:
-        ours, start = self.train("qlora", "qlora_4bit", self.options.steps)
+        ours, start = self.train("qlora", "qlora_4bit")
         return [
             Figure("qlora: Braise, tokens/s", ours.tokens_per_second),
             Figure("qlora: Braise, peak GB", ours.peak_bytes / 1e9),
@@ -235,6 +248,9 @@ class Benchmark:
                 "qlora: bytes for each linear weight", start["nf4_bytes"] / start["nf4_values"], at_most=0.55
             ),
         ]
+
+    def sharded(self) -> list[Figure]:
+        return self.compare("sharded", "FSDP2", speed=1.2, memory=None, ranks=2)[0]
 
     def start(self) -> list[Figure]:
         model = {

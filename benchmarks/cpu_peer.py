@@ -2,7 +2,9 @@
 
 import argparse
 import json
+import os
 import time
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +31,19 @@ def best_mm_rate() -> dict[str, Any]:
     return {"flops_per_second": best}
 
 
+def shard(model: Any, settings: dict[str, Any]) -> None:
+    """FSDP2 over Gloo, with a unit for each layer and one for the rest."""
+    from torch.distributed.fsdp import fully_shard
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.distributed.init_process_group(
+        "gloo", f"file://{settings['store']}", timedelta(minutes=5), settings["ranks"], settings["rank"]
+    )
+    mesh = torch.distributed.device_mesh.init_device_mesh("cpu", (settings["ranks"],))
+    for module in [*model.model.layers, model]:
+        fully_shard(module, mesh=mesh)
+
+
 def train(settings: dict[str, Any]) -> dict[str, Any]:
     model: Any = transformers.LlamaForCausalLM.from_pretrained(
         settings["model"], dtype=torch.float32, attn_implementation="sdpa"
@@ -37,19 +52,28 @@ def train(settings: dict[str, Any]) -> dict[str, Any]:
         import peft  # Only here, since it adds to the memory of the process.
 
         model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", **settings["lora"]))
+    ranks = settings["ranks"]
+    if ranks > 1:
+        shard(model, settings)
     model.train()
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, fused=True, **settings["optimizer"])
     rows = [json.loads(line)["input_ids"] for line in Path(settings["data"]).read_text().splitlines()]
     steps = []
-    for ids in torch.tensor(rows).split(settings["rows"]):
+    for batch in torch.tensor(rows).split(settings["rows"]):
+        ids = batch.chunk(ranks)[settings["rank"]]
         began = time.perf_counter()
         loss = model(input_ids=ids, labels=ids, use_cache=False).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        steps.append({"loss": loss.item(), "step_seconds": time.perf_counter() - began})
+        total = loss.detach()
+        if ranks > 1:
+            torch.distributed.all_reduce(total)
+        steps.append({"loss": total.item() / ranks, "step_seconds": time.perf_counter() - began})
+    if ranks > 1:
+        torch.distributed.destroy_process_group()
     trainable = sum(parameter.numel() for parameter in parameters)
     return {"steps": steps, "threads": torch.get_num_threads(), "trainable_parameters": trainable}
 

@@ -36,7 +36,7 @@ def test_nf4_equals_bitsandbytes(count):
     assert torch.equal(ours["scale_offset"][0], state.offset)
     assert torch.equal(ours["scale_scales"], state.state2.absmax)
 
-    # Their CPU build looks scale codes up in a coarse table. Their portable kernel takes the nearest, as we do.
+    # Their CPU build looks scale codes up in a coarse table. Their portable kernel takes the nearest.
     scales = quantize_4bit(weights, blocksize=64, quant_type="nf4")[1].absmax
     # A device for which they have no kernel of their own is dispatched to the portable one.
     nearest, _ = torch.ops.bitsandbytes.quantize_blockwise.default.redispatch(
