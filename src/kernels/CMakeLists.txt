@@ -1,7 +1,7 @@
 braise_library(kernels PCH aten
   SOURCES arena.cpp device.cpp inputs.cpp twin_check.cpp twins.cpp
   USES braise_base torch)
-set_source_files_properties(inputs.cpp PROPERTIES COMPILE_OPTIONS -fopenmp-simd)
+set_source_files_properties(inputs.cpp PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
 
 # An engine built for a GPU host may do without Highway. Its CPU kernels are then the twins.
 find_package(hwy 1.2 QUIET)

@@ -35,7 +35,6 @@ Tensor count_below(const Tensor& values, const std::vector<float>& bounds) {
   for (int64_t left = values.numel(); left > 0; left -= kNf4Block, from += kNf4Block, to += kNf4Block) {
     int32_t counts[kNf4Block] = {};
     for (const float bound : bounds) {
-#pragma omp simd
       for (int i = 0; i < kNf4Block; ++i) counts[i] += from[i] > bound ? 1 : 0;
     }
     std::copy_n(counts, kNf4Block, to);

@@ -27,6 +27,9 @@ constexpr double kFloatNoise = 1e-5;
 // sums.
 constexpr double kBf16Noise = 0x1p-7;
 
+// Of attention's queries: makes the weights uneven.
+constexpr double kQueryScale = 2;
+
 constexpr int kThoroughRounds = 6;
 
 // Calls operations on its own copies of a case's inputs, and returns all that they may have written. Views
@@ -45,15 +48,21 @@ Tensor only_if(bool wanted, const Tensor& tensor) {
   return wanted ? tensor : Tensor();
 }
 
+// Attention's backward pass subtracts two terms as large as its inputs, one of which comes from the rounded
+// output. That error does not shrink when the difference is small, as it is for a few sharply peaked queries.
+double least_scale(const Case& test) {
+  return test.kernel == "attention_backward" ? kQueryScale : 0;
+}
+
 // Empty if the two agree.
-std::string difference(const Tensor& got, const Tensor& wanted, double noise) {
+std::string difference(const Tensor& got, const Tensor& wanted, double noise, double least_scale = 0) {
   if (got.sizes() != wanted.sizes() || got.scalar_type() != wanted.scalar_type())
     return "has another shape or type";
   if (got.numel() == 0) return "";
   const Tensor values = got.to(at::kDouble).flatten();
   const Tensor expected = wanted.to(at::kDouble).flatten();
   const double rounding = noise != kExact && got.scalar_type() == at::kBFloat16 ? 0x1p-7 : 0;
-  const Tensor allowed = expected.abs() * rounding + expected.abs().max() * noise;
+  const Tensor allowed = expected.abs() * rounding + expected.abs().max().clamp_min(least_scale) * noise;
   const Tensor wrong = ((values - expected).abs() <= allowed).logical_not();
   if (!wrong.any().item<bool>()) return "";
   const auto first = wrong.nonzero()[0].item<int64_t>();
@@ -120,7 +129,7 @@ class Checker {
     const Tensors wanted = evaluate(test, twins_, at::kCPU);
     const Tensors got = evaluate(test, kernels_, device_);
     for (size_t i = 0; i < wanted.size(); ++i) {
-      const std::string problem = difference(got[i], wanted[i], test.noise);
+      const std::string problem = difference(got[i], wanted[i], test.noise, least_scale(test));
       if (!problem.empty()) return fmt::format("result {} {}", i, problem);
     }
     if (!strict_) return "";
@@ -265,7 +274,7 @@ class Checker {
       keys.push_back(keys.back() + static_cast<int32_t>(length + (has_cache ? size(0, 300) : 0)));
     }
     // The key of a head is stored beside its query or value, as a fused projection leaves it.
-    const Tensors inputs{values({queries.back(), heads + 1, head_size}, 2),
+    const Tensors inputs{values({queries.back(), heads + 1, head_size}, kQueryScale),
                          values({keys.back(), 2 * key_heads, head_size}),
                          values({queries.back(), heads, head_size})};
     for (const bool backward : {false, true}) {

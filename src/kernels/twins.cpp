@@ -206,7 +206,7 @@ Tensor Kernels::cross_entropy_(const Tensor& logits, const Tensor& targets, doub
   const Tensor log_probabilities = wide(logits).log_softmax(1);
   Tensor losses = -log_probabilities.gather(1, columns).squeeze(1);
   if (gradient_scale != 0) {
-    const Tensor probabilities = log_probabilities.exp_();
+    const Tensor& probabilities = log_probabilities.exp_();
     probabilities.scatter_(1, columns, probabilities.gather(1, columns) - 1);
     logits.copy_(probabilities.mul_(gradient_scale));
   }

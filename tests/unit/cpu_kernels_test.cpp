@@ -56,7 +56,8 @@ TEST_F(Cpu, EveryInstructionSetMatchesTheTwins) {
 TEST_F(Cpu, LargeProductsAreRightAndRepeatable) {
   const int threads = at::get_num_threads();
   for (const at::ScalarType type : {at::kFloat, at::kBFloat16}) {
-    for (const auto [m, n, k] : {std::array<int64_t, 3>{4301, 37, 700}, {41, 1111, 661}, {3, 2001, 333}}) {
+    for (const auto [m, n, k] :
+         {std::array<int64_t, 3>{4301, 37, 700}, {41, 1111, 661}, {3, 2001, 333}, {259, 301, 1500}}) {
       const Tensor a = at::randn({m, k}).to(type);
       const Tensor b = at::randn({k, n}).to(type);
       const Tensor wanted = at::mm(a.to(at::kDouble), b.to(at::kDouble)) + 1;
