@@ -136,7 +136,9 @@ def unit_tests(host: Host, _: str, tests: str, wrapper: tuple[str, ...] = ()) ->
         *wrapper, BIN / "test_kernels", f"--gtest_filter={tests}", "--gtest_brief=1", env=env
     )
     passed = re.findall(r"PASSED +\] (\d+)", output.stdout)[0]
-    return require(passed != "0" or not host.on_gpu, f"{passed} unit tests passed")
+    if passed == "0" and not host.on_gpu:
+        return "not run without a GPU"
+    return require(passed != "0", f"{passed} unit tests passed")
 
 
 def sanitizer(host: Host, name: str, tool: str) -> str:
@@ -302,6 +304,10 @@ PARTS: dict[str, dict[str, Check]] = {
         "resume-fp8": partial(resume, precision=FP8),
         "resume-qlora": partial(resume, precision=BF16, qlora=True),
     },
-    "runtime": {"synchronization": synchronization, "out-of-memory": out_of_memory},
+    "runtime": {
+        "synchronization": synchronization,
+        "out-of-memory": out_of_memory,
+        "nccl": partial(unit_tests, tests="Nccl.*"),
+    },
     "sanitizer": {tool: partial(sanitizer, tool=tool) for tool in ("memcheck", "racecheck")},
 }

@@ -44,8 +44,9 @@ pack_bundle() {
   for program in "${programs[@]}"; do
     strip -o "$bundle/build/bin/$program" "$build/bin/$program"
   done
-  for library in "$build"/prefix/lib/lib*.so.* "$BRAISE_ENV"/lib/lib{stdc++.so.6,gcc_s.so.1}; do
-    strip -o "$bundle/build/lib/${library##*/}" "$library"
+  for library in $(objdump -p "$bundle"/build/bin/* | awk '$1 == "NEEDED" { print $2 }' | sort -u); do
+    [[ -e $build/prefix/lib/$library || $library == libstdc++* || $library == libgcc_s* ]] || continue
+    strip -o "$bundle/build/lib/$library" "$BRAISE_ENV/lib/$library"
   done
   install "$BRAISE_ROOT"/scripts/gpu-check "$bundle/scripts"
   cp "$BRAISE_ROOT"/scripts/gpu_check/*.py "$bundle/scripts/gpu_check"

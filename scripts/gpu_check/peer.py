@@ -35,7 +35,7 @@ class Setting:
         return f"{'torch.compile' if self.compiled else 'eager'}, {style}, {self.micro_rows} x row"
 
 
-EAGER_SETTINGS = [Setting(False, 1), Setting(False, 1, autocast=True)]
+EAGER_SETTINGS = [Setting(False, 1), Setting(False, 2), Setting(False, 1, autocast=True)]
 COMPILED_SETTINGS = [Setting(True, 1), Setting(True, 2), Setting(True, 2, autocast=True)]
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import peer
-from checks import BF16, FP8, Check, Json
+from checks import BF16, EXACT, FP8, Check, Json
 from host import EngineRun, Host, require
 from peer import Setting, Timing
 from workloads import LLAMA_1B, LLAMA_8B_LORA, LLAMA_8B_PART, LORA_TARGETS, Workload
@@ -18,6 +18,7 @@ H100_BF16_FLOPS = 989e12
 # The first step compiles cuDNN's graphs and grows the allocator. Under FP8 it is also unquantized.
 WARM_UP_STEPS = 2
 TIMED_STEPS = 3
+TWO_ROWS: Json = {"batch": {"micro_rows": 2}}
 
 
 def sized(host: Host, workload: Workload) -> Workload:
@@ -31,7 +32,7 @@ def make_run(host: Host, name: str, workload: Workload, *layers: Json) -> Engine
         "max_steps": WARM_UP_STEPS + TIMED_STEPS,
         "model": {"architecture": architecture},
         "data": {"synthetic": True, "row_length": workload.row_length},
-        "batch": {"micro_rows": workload.micro_rows, "global_rows": workload.step_rows},
+        "batch": {"micro_rows": 1, "global_rows": workload.step_rows},
         "schedule": {"peak": 1e-5, "minimum": 1e-5, "warmup_steps": 0},
         "checkpoint": {"save_last": False},
     }
@@ -97,19 +98,21 @@ class Table:
         return require(not self.missed, "\n".join(self.lines))
 
 
-def fastest(timings: list[Timing]) -> float:
-    return min(timing.step_seconds for timing in timings)
+def fastest(timings: list[Timing]) -> Timing:
+    return min(timings, key=lambda timing: timing.step_seconds)
 
 
 def small_model(host: Host, name: str) -> str:
+    """Each trainer is compared in its fastest setting, for memory too."""
     table = Table(host, name, LLAMA_1B)
-    ours = table.braise("bf16", BF16)
-    eager = table.peers(*peer.EAGER_SETTINGS)
-    compiled = table.peers(*peer.COMPILED_SETTINGS)
-    table.target("speed over eager", fastest(eager) / ours.step_seconds, 1.4)
-    table.target("speed over torch.compile", fastest(compiled) / ours.step_seconds, 1.1)
-    least_memory = min(timing.peak_bytes for timing in eager + compiled)
-    table.target("the peers' least memory over ours", least_memory / ours.peak_bytes, 1)
+    ours = fastest([table.braise("bf16, 1 x row", BF16), table.braise("bf16, 2 x row", BF16, TWO_ROWS)])
+    eager = fastest(table.peers(*peer.EAGER_SETTINGS))
+    compiled = fastest(table.peers(*peer.COMPILED_SETTINGS))
+    table.target("speed over eager", eager.step_seconds / ours.step_seconds, 1.4)
+    table.target("speed over torch.compile", compiled.step_seconds / ours.step_seconds, 1.1)
+    table.target(
+        "the leaner peer's memory over ours", min(eager.peak_bytes, compiled.peak_bytes) / ours.peak_bytes, 1
+    )
     return table.verdict()
 
 
@@ -125,7 +128,7 @@ def wide_layers(host: Host, name: str) -> str:
 
 def lora(host: Host, name: str) -> str:
     table = Table(host, name, LLAMA_8B_LORA)
-    ours = table.braise("bf16", BF16)
+    ours = fastest([table.braise("bf16, 1 x row", BF16), table.braise("bf16, 2 x row", BF16, TWO_ROWS)])
     table.peers(Setting(compiled=False, micro_rows=1))
     table.target("tokens/s", table.rate(ours), 12500)
     return table.verdict()
@@ -143,6 +146,7 @@ def memory_savers(host: Host, name: str) -> str:
         timing = table.braise(label, BF16, {"compute": compute})
         table.target("memory of the row above over this", plain.peak_bytes / timing.peak_bytes, 1.005)
         plain = timing
+    table.braise("deterministic", BF16, EXACT)
     return table.verdict()
 
 
@@ -156,7 +160,7 @@ def compile_ahead(host: Host, _: str, index: int) -> str:
 def profile(host: Host, name: str, workload: Workload, precision: Json) -> str:
     """GPU time by kernel, for a step of two micro-batches."""
     workload = sized(host, workload)
-    short: Json = {"max_steps": 3, "batch": {"global_rows": 2 * workload.micro_rows}}
+    short: Json = {"max_steps": 3, "batch": {"global_rows": 2}}
     traced = {"output": {"trace_first_step": 3, "trace_last_step": 3}}
     categories = ("kernel", "gpu_memcpy", "gpu_memset") if host.on_gpu else ("cpu_op",)
     events: list[dict[str, Any]] = make_run(host, name, workload, precision, short, traced).train().trace()

@@ -18,7 +18,6 @@ class Workload:
     tied: bool = False
     lora_rank: int = 0
     step_tokens: int = 65536
-    micro_rows: int = 1  # Braise's; the peers try their own.
 
     @property
     def head_dim(self) -> int:

@@ -15,4 +15,4 @@ else()
 endif()
 
 add_subdirectory(cuda)
-braise_unit_test(kernels PCH aten SOURCES cuda_test.cpp kernels_test.cpp USES braise_kernels)
+braise_unit_test(kernels PCH aten SOURCES cuda_test.cpp kernels_test.cpp USES braise_kernels braise_parallel)

@@ -2,12 +2,15 @@
 // indices past 2^31, and the order of streams. The twins run on the GPU too. Needs BRAISE_TEST_DEVICE=cuda.
 #include <ATen/ATen.h>
 #include <gtest/gtest.h>
+#include <netinet/in.h>
+#include <sys/socket.h>
 
 #include <cstdlib>
 #include <numeric>
 
 #include "kernels/device.h"
 #include "kernels/kernels.h"
+#include "parallel/rendezvous.h"
 
 namespace braise {
 namespace {
@@ -185,6 +188,38 @@ TEST_F(Gpu, OffloadFreesMemoryAndKeepsValues) {
       parked.pop_back();
     }
     EXPECT_EQ(wrong.item<int>(), 0);
+  }
+}
+
+using Nccl = Gpu;
+
+// One GPU allows only a group of one. That still takes each call through LibTorch's NCCL backend and its
+// streams.
+TEST_F(Nccl, AGroupOfOneKeepsItsValues) {
+  const int listener = ::socket(AF_INET, SOCK_STREAM, 0);
+  sockaddr_in loopback{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  auto* address = reinterpret_cast<sockaddr*>(&loopback);
+  socklen_t length = sizeof loopback;
+  ASSERT_EQ(::bind(listener, address, length), 0);
+  ASSERT_EQ(::listen(listener, 1), 0);
+  ASSERT_EQ(::getsockname(listener, address, &length), 0);
+  setenv("BRAISE_STORE_FD", std::to_string(listener).c_str(), /*overwrite=*/1);
+  setenv("NCCL_SOCKET_IFNAME", "lo", /*overwrite=*/1);
+  setenv("NCCL_IB_DISABLE", "1", /*overwrite=*/1);
+  Rendezvous rendezvous({.master_address = "127.0.0.1", .master_port = ntohs(loopback.sin_port)});
+  const Group group = rendezvous.join("test", 0, 1, device);
+
+  for (const at::ScalarType type : {at::kBFloat16, at::kFloat, at::kDouble}) {
+    const Tensor values = random({4096, 1024}, type);
+    const Tensor reduced = values.clone();
+    group.all_reduce_(reduced);
+    group.all_reduce_(reduced, Reduction::kMax);
+    group.broadcast_(reduced, 0);
+    EXPECT_TRUE(reduced.equal(values));
+    EXPECT_TRUE(group.all_gather(values * 2).equal(values * 2));
+    EXPECT_TRUE(group.reduce_scatter(values * 4).equal(values * 4));
+    group.start_reduce_scatter_(reduced, values).wait();
+    EXPECT_TRUE(reduced.equal(values * 2));
   }
 }
 

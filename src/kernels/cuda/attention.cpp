@@ -147,6 +147,11 @@ Attended attention(const AttentionProblem& problem) {
 AttentionGradients attention_backward(const AttentionProblem& problem, const Tensor& gradient,
                                       const Attended& attended) {
   const Plan plan(problem);
+  // The efficient kernel's backward misplaces a window when there are more keys than queries.
+  if (plan.route == Route::kEfficient && plan.window && problem.key.size(0) != problem.query.size(0)) {
+    return Kernels().attention_backward(gradient, problem.query, problem.key, problem.value, attended,
+                                        problem.documents, problem.window);
+  }
   const auto [query, key, value] = Inputs(problem, plan);
   // cuDNN's graphs are cached without regard to the strides of these two.
   const Tensor incoming = plan.to_kernel(gradient.contiguous());

@@ -102,8 +102,9 @@ __global__ void dropout(Dropout arguments, RowGrid grid) {
   const uint64_t token_key = dropout_token_key(arguments.key, arguments.token_numbers[grid.row()]);
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    if (dropout_word(token_key, arguments.first_column + column + i) >= arguments.threshold)
-      result[i] += x[i] * arguments.factor;
+    // A product and not a choice, so that a dropped infinity still shows.
+    const bool kept = dropout_word(token_key, arguments.first_column + column + i) >= arguments.threshold;
+    result[i] += x[i] * (kept ? arguments.factor : 0.0F);
   }
   store(out, result);
 }
