@@ -167,11 +167,11 @@ braise_jobs() {
 braise_cmake_arguments() {
   cmake_arguments=(-S "$BRAISE_ROOT" -B "$BRAISE_ROOT/build" -G Ninja -DCMAKE_PREFIX_PATH="$BRAISE_ENV"
     -DCMAKE_CXX_COMPILER="$BRAISE_ENV/bin/x86_64-conda-linux-gnu-g++")
-  # LibTorch's CMake files look for the toolkit in three ways, and would otherwise probe a GPU for its kind.
+  # LibTorch's CMake files would otherwise take any toolkit on PATH, and probe a GPU for its kind.
   local toolkit=$BRAISE_ENV/targets/x86_64-linux
   [[ $BRAISE_ENV != *-cuda ]] || cmake_arguments+=(-DCMAKE_CUDA_COMPILER="$BRAISE_ENV/bin/nvcc"
     -DCMAKE_CUDA_HOST_COMPILER="$BRAISE_ENV/bin/x86_64-conda-linux-gnu-g++" -DCUDAToolkit_ROOT="$toolkit"
-    -DCUDA_TOOLKIT_ROOT_DIR="$toolkit" -DTORCH_CUDA_ARCH_LIST=9.0)
+    -DTORCH_CUDA_ARCH_LIST=9.0)
 }
 
 braise_is_configured() {
