@@ -66,7 +66,7 @@ std::string address_towards(const LaunchEnvironment& launch) {
 }
 
 template <typename Backend>
-Group group_of(c10::intrusive_ptr<Backend> backend) {
+Group group_of(const c10::intrusive_ptr<Backend>& backend) {
   return Group({backend.get(), [backend](c10d::Backend*) {}});
 }
 
