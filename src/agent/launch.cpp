@@ -85,7 +85,8 @@ class Preparation {
     Job& job = launch.job;
     agree_with_history(launch, history_);
     if (!job.model.weights_dir.empty()) check_model_weights(job.model.weights_dir, job.model.architecture);
-    if (job.lora && !job.lora->initial_adapter.empty()) check_adapter(*job.lora, job.model.architecture);
+    if (job.lora && !job.lora->initial_adapter.empty())
+      check_adapter(*job.lora, job.model.architecture, job.model.weights_dir);
 
     changes_.on_undo(
         [this, &launch, before = cache_entries(launch.cache_dir)] { forget_data(launch, before); });

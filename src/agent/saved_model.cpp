@@ -175,7 +175,8 @@ SavedModel find_saved_model(const std::string& name, const std::string& base_mod
     refuse("--base-model is for adapters and LoRA runs, and {} is neither", name);
   if (model.is_from_training) find_lora_base(job, base_model);
   if (!job.model.weights_dir.empty()) check_model_weights(job.model.weights_dir, job.model.architecture);
-  if (job.lora && !job.lora->initial_adapter.empty()) check_adapter(*job.lora, job.model.architecture);
+  if (job.lora && !job.lora->initial_adapter.empty())
+    check_adapter(*job.lora, job.model.architecture, job.model.weights_dir);
   job.parallel = {};
   // A model trained on a GPU is often tried out elsewhere.
   if (job.compute.accelerator == Accelerator::kGpu) job.compute.accelerator = Accelerator::kAuto;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <set>
 
+#include "base/hash.h"
 #include "formats/safetensors.h"
 #include "job/tensors.h"
 
@@ -12,6 +13,7 @@ namespace braise {
 namespace {
 
 constexpr size_t kNamesShown = 4;
+constexpr const char* kBaseRecord = "braise_base.json";
 
 void add_names(Problems& problems, const fs::path& folder, std::string_view what,
                std::vector<std::string> names) {
@@ -48,6 +50,21 @@ void check_tensors(const fs::path& folder, const TensorFiles& files, const std::
   add_names(problems, folder, "the weights and the configuration disagree on shapes", misshapen);
   add_names(problems, folder, "weights must be F32, BF16 or F16", mistyped);
   problems.refuse_if_any();
+}
+
+// Training changes nearly every value of a tensor, so a few stretches of each tell two models apart.
+std::string fingerprint(const TensorFiles& files) {
+  constexpr size_t kStretches = 4;
+  constexpr size_t kStretchBytes = 4096;
+  Hasher hasher;
+  for (const auto& [name, tensor] : files.tensors()) {
+    hasher.update_field(name);
+    for (size_t stretch = 0; stretch < kStretches; ++stretch) {
+      hasher.update_field(tensor.bytes.substr(tensor.bytes.size() / kStretches * stretch, kStretchBytes));
+    }
+    files.release_pages();
+  }
+  return hasher.hex();
 }
 
 bool is_off(const Json& value) {
@@ -126,7 +143,7 @@ LoraSpec read_adapter_config(const fs::path& folder, const Architecture& archite
   return lora;
 }
 
-void check_adapter(const LoraSpec& lora, const Architecture& architecture) {
+void check_adapter(const LoraSpec& lora, const Architecture& architecture, const fs::path& base) {
   const fs::path folder = lora.initial_adapter;
   const LoraSpec stored = read_adapter_config(folder, architecture);
   Problems problems;
@@ -135,6 +152,14 @@ void check_adapter(const LoraSpec& lora, const Architecture& architecture) {
     problems.add("model.peft.{} is {}, but the adapter in {} has {}; use the adapter's", key, wanted,
                  folder.string(), found);
   };
+  if (!base.empty() && fs::exists(folder / kBaseRecord) &&
+      read_json(folder / kBaseRecord)["weights_fingerprint"] != fingerprint(TensorFiles::open_model(base))) {
+    problems.add(
+        "the adapter in {} was trained on other base weights than those in {}. Name its own base, which is "
+        "not "
+        "its merged model; or delete its {} to use it on this one",
+        folder.string(), base.string(), kBaseRecord);
+  }
   compare("rank", lora.rank, stored.rank);
   compare("alpha", lora.alpha, stored.alpha);
   compare("target_modules", std::set(lora.targets.begin(), lora.targets.end()),
@@ -148,7 +173,25 @@ void check_adapter(const LoraSpec& lora, const Architecture& architecture) {
                 std::move(names));
 }
 
-void write_adapter_config(const fs::path& folder, const LoraSpec& lora, const std::string& base_model) {
+void fingerprint_starting_weights(Job& job) {
+  if (!job.model.weights_dir.empty())
+    job.model.weights_fingerprint = fingerprint(TensorFiles::open_model(job.model.weights_dir));
+  if (job.lora && !job.lora->initial_adapter.empty()) {
+    job.lora->adapter_fingerprint =
+        fingerprint(TensorFiles({fs::path(job.lora->initial_adapter) / "adapter_model.safetensors"}));
+  }
+}
+
+void write_adapter_config(const fs::path& folder, const LoraSpec& lora, const ModelSpec& base) {
+  // A Hub name means the same everywhere. A relative path does not, and a link such as a run's `model` moves.
+  std::string base_model = base.source;
+  if (!base.weights_dir.empty()) {
+    const bool from_hub = base.weights_dir.find("/models--") != std::string::npos && !fs::exists(base.source);
+    if (!from_hub || base.source.empty()) base_model = fs::weakly_canonical(base.weights_dir);
+    write_json(
+        folder / kBaseRecord,
+        {{"version", 1}, {"weights_fingerprint", fingerprint(TensorFiles::open_model(base.weights_dir))}});
+  }
   const auto whole_alpha = static_cast<int64_t>(lora.alpha);
   write_json(
       folder / "adapter_config.json",

@@ -14,8 +14,12 @@ void check_model_weights(const fs::path& folder, const Architecture& architectur
 LoraSpec read_adapter_config(const fs::path& folder, const Architecture& architecture);
 
 // Refuses if `lora.initial_adapter` does not have this rank, alpha and targets, or its tensors do not fit.
-void check_adapter(const LoraSpec& lora, const Architecture& architecture);
+// Also if Braise trained it on other weights than those in `base`, which may be empty.
+void check_adapter(const LoraSpec& lora, const Architecture& architecture, const fs::path& base);
 
-void write_adapter_config(const fs::path& folder, const LoraSpec& lora, const std::string& base_model);
+// Sets model.weights_fingerprint and lora.adapter_fingerprint. They sample every tensor, and so cost little.
+void fingerprint_starting_weights(Job& job);
+
+void write_adapter_config(const fs::path& folder, const LoraSpec& lora, const ModelSpec& base);
 
 }  // namespace braise

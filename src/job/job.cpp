@@ -37,10 +37,12 @@ NLOHMANN_JSON_SERIALIZE_ENUM(ScheduleKind,
 BRAISE_JSON_FIELDS(RopeScaling, factor, low_freq_factor, high_freq_factor, original_max_position_embeddings)
 BRAISE_JSON_FIELDS(Architecture, family, layers, hidden, heads, kv_heads, head_dim, ffn, vocab, max_positions,
                    norm_epsilon, rope_theta, rope_scaling, tied_embeddings, init_std)
-BRAISE_JSON_FIELDS(ModelSpec, architecture, source, weights_dir, assets_dir, config)
-BRAISE_JSON_FIELDS(LoraSpec, rank, alpha, dropout, targets, quantize_base, initial_adapter)
+BRAISE_JSON_FIELDS(ModelSpec, architecture, source, weights_dir, weights_fingerprint, assets_dir, config)
+BRAISE_JSON_FIELDS(LoraSpec, rank, alpha, dropout, targets, quantize_base, initial_adapter,
+                   adapter_fingerprint)
 BRAISE_JSON_FIELDS(DataSpec, train, validation, tokenizer, columns, row_length, packing, shuffle, synthetic,
-                   skip_bad_records, held_out_share, train_shards, validation_shards, fingerprint)
+                   skip_bad_records, held_out_share, train_shards, validation_shards, fingerprint,
+                   validation_fingerprint)
 BRAISE_JSON_FIELDS(BatchSpec, micro_rows, global_rows)
 BRAISE_JSON_FIELDS(ParallelSpec, nodes, devices, pipeline, context, tensor, sequence_parallel, shard_degree,
                    sharded, prefetch)

@@ -25,8 +25,9 @@ enum class Recompute {
 
 struct ModelSpec {
   Architecture architecture;
-  std::string source;       // model.hf_model_name_or_path as the user wrote it; may be empty
-  std::string weights_dir;  // A Hugging Face folder. Empty: a random start.
+  std::string source;               // model.hf_model_name_or_path as the user wrote it; may be empty
+  std::string weights_dir;          // A Hugging Face folder. Empty: a random start.
+  std::string weights_fingerprint;  // Of their content, so that a run knows its start wherever that moves.
   // Every file here is copied into exports: tokenizer, chat template, generation_config.json. May be empty.
   std::string assets_dir;
   Json config =
@@ -40,6 +41,7 @@ struct LoraSpec {
   std::vector<std::string> targets;  // Module names such as "q_proj"; never empty.
   bool quantize_base = false;        // QLoRA: the decoder layers' linear weights are NF4.
   std::string initial_adapter;       // A PEFT folder to start from. Empty: A is random and B is zero.
+  std::string adapter_fingerprint;
 };
 
 struct DataSpec {
@@ -59,7 +61,8 @@ struct DataSpec {
   // What preparing the data adds. All empty for synthetic rows.
   std::string train_shards;
   std::string validation_shards;
-  std::string fingerprint;  // Of the training shards' content.
+  std::string fingerprint;             // Of the training shards' content.
+  std::string validation_fingerprint;  // The engine adds it, to compare between ranks.
 };
 
 struct BatchSpec {

@@ -86,8 +86,11 @@ void check_layout(const Job& job, Problems& problems) {
   const ParallelSpec possible = nearest_possible(job);
   problems.add(
       "a layout that works here: model.tensor_model_parallel_degree={} model.context_parallel_degree={} "
-      "model.pipeline_model_parallel_degree={} model.shard_degree={}",
-      possible.tensor, possible.context, possible.pipeline, possible.shard_degree);
+      "model.pipeline_model_parallel_degree={}{}",
+      possible.tensor, possible.context, possible.pipeline,
+      possible.shard_degree == layout.shard_degree
+          ? ""
+          : fmt::format(" model.shard_degree={}", possible.shard_degree));
 }
 
 Range stage_layers(const Architecture& architecture, int64_t stages, int64_t stage) {

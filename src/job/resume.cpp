@@ -13,7 +13,7 @@ struct FixedField {
   const char* key;    // in a recipe
 };
 
-// Paths are not here, since a run may move: the data has its fingerprint, and frozen weights their checksum.
+// Paths are not here, since a run may move: the data and the starting weights have fingerprints.
 constexpr auto kFixedFields = std::to_array<FixedField>({
     {"/seed", "model.seed"},
     {"/model/architecture/family", "model.model_type"},
@@ -29,6 +29,7 @@ constexpr auto kFixedFields = std::to_array<FixedField>({
     {"/model/architecture/rope_scaling", "model.rope_scaling"},
     {"/model/architecture/tied_embeddings", "model.tie_word_embeddings"},
     {"/model/architecture/init_std", "model.initializer_range"},
+    {"/model/config/pad_token_id", "the model's pad_token_id"},
     {"/lora/rank", "model.peft.rank"},
     {"/lora/alpha", "model.peft.alpha"},
     {"/lora/dropout", "model.peft.dropout"},
@@ -61,12 +62,6 @@ const char* peft_type(const Job& job) {
   return !job.lora ? "null" : job.lora->quantize_base ? "qlora_4bit" : "lora";
 }
 
-// A folder may have moved, but another name means another model.
-std::string last_component(std::string path) {
-  while (path.ends_with('/')) path.pop_back();
-  return path.substr(path.rfind('/') + 1);
-}
-
 }  // namespace
 
 std::vector<std::string> changes_that_forbid_resume(const Job& stored, const Job& wanted) {
@@ -84,13 +79,14 @@ std::vector<std::string> changes_that_forbid_resume(const Job& stored, const Job
   compare("model.peft.peft_type", peft_type(stored), peft_type(wanted));
   compare("model.fp8", stored.compute.fp8.has_value(), wanted.compute.fp8.has_value());
   compare("model.do_finetune", !stored.model.weights_dir.empty(), !wanted.model.weights_dir.empty());
-  if (stored.model.weights_dir != wanted.model.weights_dir) {
-    compare("model.hf_model_name_or_path", last_component(stored.model.source),
-            last_component(wanted.model.source));
+  if (!stored.model.weights_dir.empty() && !wanted.model.weights_dir.empty() &&
+      stored.model.weights_fingerprint != wanted.model.weights_fingerprint) {
+    changes.push_back(
+        fmt::format("model.hf_model_name_or_path: {} holds other base weights than the run began with, in {}",
+                    wanted.model.source, stored.model.source));
   }
-  if (stored.lora && wanted.lora) {
-    compare("model.peft.initial_adapter", last_component(stored.lora->initial_adapter),
-            last_component(wanted.lora->initial_adapter));
+  if (stored.lora && wanted.lora && stored.lora->adapter_fingerprint != wanted.lora->adapter_fingerprint) {
+    changes.emplace_back("model.peft.initial_adapter: it is not the adapter that the run began with");
   }
   if (stored.compute.precision != Precision::kAuto && wanted.compute.precision != Precision::kAuto) {
     compare("trainer.precision", before["compute"]["precision"], after["compute"]["precision"]);

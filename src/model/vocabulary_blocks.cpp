@@ -25,6 +25,15 @@ int64_t rows_per_chunk(const Tensor& normed, int64_t vocabulary) {
 
 }  // namespace
 
+Embedding::Embedding(Weight table, const ModelContext& context)
+    : placement_(context.placement), table_(std::move(table)) {
+  const Json& config = context.job.model.config;
+  if (!config.contains("pad_token_id") || !config["pad_token_id"].is_number_integer()) return;
+  const auto id = config["pad_token_id"].get<int64_t>();
+  const TensorInfo& tensor = table_.info().tensors.front();
+  pad_row_ = (id < 0 ? id + tensor.shape[0] : id) - table_.box(tensor).offset[0];
+}
+
 Tensors Embedding::forward(const Tensors& /*inputs*/, const Pass& pass, Tensors* /*saved*/) {
   const MicroBatch& batch = pass.batch;
   Tensor vectors = table_.value().index_select(0, batch.ids);
@@ -41,6 +50,7 @@ Tensors Embedding::backward(Tensors gradients, Tensors /*saved*/, const Pass& pa
   if (!table_gradient.defined()) return {};
   Tensor gradient = placement_.mesh.gather_tokens(take(gradients, "hidden"));
   if (batch.embedded.defined()) gradient = gradient.index_select(0, batch.embedded);
+  if (pad_row_) gradient.masked_fill_((batch.ids == *pad_row_).unsqueeze(1), 0);
   if (gradient.size(0) > 0)
     placement_.kernels.embedding_backward_(table_gradient, gradient, batch.groups.value());
   return {};

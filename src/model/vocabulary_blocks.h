@@ -10,8 +10,7 @@ namespace braise {
 // Nothing in; "hidden" [T, H] out.
 class Embedding : public Block {
  public:
-  Embedding(Weight table, const ModelContext& context)
-      : placement_(context.placement), table_(std::move(table)) {}
+  Embedding(Weight table, const ModelContext& context);
 
   Tensors forward(const Tensors& inputs, const Pass& pass, Tensors* saved) override;
   Tensors backward(Tensors gradients, Tensors saved, const Pass& pass) override;
@@ -20,6 +19,7 @@ class Embedding : public Block {
  private:
   Placement placement_;
   Weight table_;
+  std::optional<int64_t> pad_row_;  // As in transformers, looking it up gives it no gradient.
 };
 
 // "hidden" in; "loss", the fp64 sum over labelled tokens, out. For a batch without targets, fp32 "logits" [L,

@@ -119,6 +119,20 @@ void Group::broadcast_(const Tensor& values, int64_t root) const {
   }).wait();
 }
 
+void Group::send_and_receive_(const std::vector<Tensor>& outgoing, const std::vector<Tensor>& incoming,
+                              int64_t peer) const {
+  if (outgoing.empty() && incoming.empty()) return;
+  // Within a batch, only the whole can be waited for.
+  const bool batched = !(outgoing.empty() ? incoming : outgoing).front().is_cpu();
+  if (batched) backend_->startCoalescing();
+  std::vector<Pending> messages;
+  messages.reserve(outgoing.size() + incoming.size());
+  for (const Tensor& values : outgoing) messages.push_back(start_send(values, peer));
+  for (const Tensor& values : incoming) messages.push_back(start_receive_(values, peer));
+  if (batched) messages = {started({}, [&](std::vector<Tensor>&) { return backend_->endCoalescing(); })};
+  for (Pending& message : messages) message.wait();
+}
+
 Pending Group::start_send(const Tensor& values, int64_t to) const {
   return started({values}, [&](std::vector<Tensor>& tensors) {
     return backend_->send(tensors, static_cast<int>(to), 0);

@@ -58,7 +58,12 @@ class Group {
 
   void broadcast_(const Tensor& values, int64_t root) const;
 
-  // Messages between two ranks arrive in order.
+  // Sends and receives as one operation, which the peer mirrors. Two messages that cross must go this way:
+  // NCCL does not promise that a send and a receive posted apart can both make progress.
+  void send_and_receive_(const std::vector<Tensor>& outgoing, const std::vector<Tensor>& incoming,
+                         int64_t peer) const;
+
+  // For host memory. Messages between two ranks arrive in order.
   Pending start_send(const Tensor& values, int64_t to) const;
   Pending start_receive_(const Tensor& values, int64_t from) const;
 

@@ -32,6 +32,7 @@ Mesh::Mesh(const Job& job, const LaunchEnvironment& launch, at::Device device)
   const int64_t stage_ranks = layout.world() / layout.pipeline;
   const int64_t replica_ranks = layout.tensor * layout.shard_degree;
   hosts = along("hosts", 1, layout.world(), at::kCPU);
+  check_same_job(job);
   world = device.is_cpu() ? hosts : along("world", 1, layout.world(), device);
   if (job.compute.fp8) stage = along("stage", 1, stage_ranks, device);
   tensor = along("tensor", 1, layout.tensor, device);
@@ -39,11 +40,34 @@ Mesh::Mesh(const Job& job, const LaunchEnvironment& launch, at::Device device)
   context = along("context", layout.tensor, layout.context, device);
   shard = along("shard", layout.tensor, layout.shard_degree, device);
   replica = along("replica", replica_ranks, stage_ranks / replica_ranks, device);
-  downstream = along("downstream", stage_ranks, layout.pipeline, device);
-  upstream = along("upstream", stage_ranks, layout.pipeline, device);
+  pipeline = along("pipeline", stage_ranks, layout.pipeline, device);
   if (job.model.architecture.tied_embeddings && is_first_stage() != is_last_stage()) {
     tied_ends = rendezvous_->join(fmt::format("tied/{}", launch.rank % stage_ranks), is_last_stage() ? 1 : 0,
                                   2, device);
+  }
+  // NCCL connects at a group's first use, which needs all its members, and memory that the model will have
+  // taken.
+  for (const Group* group :
+       {&world, &stage, &tensor, &kv_copies, &context, &shard, &replica, &pipeline, &tied_ends}) {
+    group->all_reduce_(at::zeros({1}, device));
+  }
+}
+
+// A stale job.json or another copy of the data on one node would otherwise train wrongly and report nothing.
+void Mesh::check_same_job(const Job& job) const {
+  const Json own = job_to_json(job);
+  std::vector<std::string> fields;
+  for (const Json& change :
+       Json::diff(Json::parse(broadcast(json_text(own), 0)), Json::parse(json_text(own)))) {
+    fields.push_back(change["path"].get<std::string>());
+  }
+  const std::vector<Json> differences = exchange(fields);
+  for (int64_t peer = 0; peer < size(); ++peer) {
+    if (differences[peer].empty()) continue;
+    refuse(
+        "rank {} has another job than rank 0; they differ in {}. Give every node the same job.json, data and "
+        "model",
+        peer, json_text(differences[peer]));
   }
 }
 

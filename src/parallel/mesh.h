@@ -11,6 +11,7 @@ namespace braise {
 // This rank's groups along each axis of the layout. One device is the mesh whose groups all have one member.
 class Mesh : public Peers {
  public:
+  // Refuses unless every rank has the same job, which must be settled and have its fingerprints.
   Mesh(const Job& job, const LaunchEnvironment& launch, at::Device device);
 
   int64_t rank() const override { return hosts.index(); }
@@ -42,11 +43,12 @@ class Mesh : public Peers {
   Group context;
   Group shard;
   Group replica;
-  // The pipeline twice, so that activations going down never queue behind gradients coming up.
-  Group downstream, upstream;
+  Group pipeline;
   Group tied_ends;  // Its first and last stage, if they share the embedding.
 
  private:
+  void check_same_job(const Job& job) const;
+
   std::unique_ptr<Rendezvous> rendezvous_;
 };
 

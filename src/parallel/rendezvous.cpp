@@ -67,7 +67,15 @@ std::string address_towards(const LaunchEnvironment& launch) {
 
 template <typename Backend>
 Group group_of(const c10::intrusive_ptr<Backend>& backend) {
-  return Group({backend.get(), [backend](c10d::Backend*) {}});
+  // Shutting down is collective. After an error the other ranks may never join in, so the group is left to
+  // the exit.
+  return Group({backend.get(), [owner = backend](c10d::Backend* same) mutable {
+                  if (std::uncaught_exceptions() > 0) {
+                    std::ignore = owner.release();
+                  } else {
+                    same->shutdown();
+                  }
+                }});
 }
 
 }  // namespace

@@ -118,11 +118,7 @@ void write_adapter(const fs::path& folder, const Job& job, const TensorReader& r
   copy_assets(folder, job);
   write_tensors(folder / "adapter_model.safetensors", trained_tensors(job.model.architecture, job.lora), read,
                 at::kFloat);
-  // A relative path would mean something else to whoever loads the adapter; a Hub name means the same
-  // everywhere.
-  const ModelSpec& base = job.model;
-  const bool is_hub_name = !base.source.empty() && base.weights_dir.find("/models--") != std::string::npos;
-  write_adapter_config(folder, *job.lora, is_hub_name ? base.source : base.weights_dir);
+  write_adapter_config(folder, *job.lora, job.model);
 }
 
 void publish_export(const Job& job, int64_t step, const TensorReader& read, at::ScalarType dtype) {

@@ -47,7 +47,7 @@ Hardware::Hardware(Job& job, const LaunchEnvironment& launch)
   kernels_ = compute.fused_kernels ? make_fused_kernels(device_, compute.deterministic)
                                    : std::make_unique<Kernels>();
   mesh_ = std::make_unique<Mesh>(job, launch, device_);
-  if (compute.fused_kernels && !device_.is_cpu()) check_kernels(placement(), info_);
+  if (compute.fused_kernels) check_kernels(placement(), info_);
 }
 
 }  // namespace braise

@@ -132,10 +132,10 @@ std::string memory_advice(const Job& job) {
   return fmt::format("out of memory. Each of these needs less:\n  - {}", fmt::join(advice, "\n  - "));
 }
 
-int report(const std::string& message, int status, bool secondary = false) {
+[[noreturn]] void report(const std::string& message, int status, bool secondary = false) {
   emit("error", {{"message", message}, {"secondary", secondary}});
   fmt::print(stderr, "error: {}\n", message);
-  return status;
+  std::_Exit(status);  // Libraries that are still in a collective may hang in their destructors.
 }
 
 }  // namespace
@@ -150,18 +150,18 @@ int main(int count, char** arguments) {
     run({arguments + 1, arguments + count}, job);
     return 0;
   } catch (const InputError& error) {
-    return report(error.what(), kExitBadInput);
+    report(error.what(), kExitBadInput);
   } catch (const PeerLost& error) {
-    return report(error.what(), kExitFailure, /*secondary=*/true);
+    report(error.what(), kExitFailure, /*secondary=*/true);
   } catch (const c10::OutOfMemoryError&) {
-    return report(memory_advice(job), kExitFailure);
+    report(memory_advice(job), kExitFailure);
   } catch (const std::bad_alloc&) {
-    return report(memory_advice(job), kExitFailure);
+    report(memory_advice(job), kExitFailure);
   } catch (const c10::Error& error) {
     const std::string message = error.what_without_backtrace();
     const bool host_memory = message.find("can't allocate memory") != std::string::npos;
-    return report(host_memory ? memory_advice(job) : message, kExitFailure);
+    report(host_memory ? memory_advice(job) : message, kExitFailure);
   } catch (const std::exception& error) {
-    return report(error.what(), kExitFailure);
+    report(error.what(), kExitFailure);
   }
 }

@@ -27,7 +27,7 @@ StoredWeights::StoredWeights(const Job& job, const OpenCheckpoint* checkpoint, c
     : job_(job), placement_(placement) {
   const Architecture& architecture = job.model.architecture;
   if (job.lora && !job.lora->initial_adapter.empty() && checkpoint == nullptr) {
-    check_adapter(*job.lora, architecture);
+    check_adapter(*job.lora, architecture, job.model.weights_dir);
     files_.emplace_back(std::vector{fs::path(job.lora->initial_adapter) / "adapter_model.safetensors"});
   }
   if (!job.model.weights_dir.empty() && (job.lora || checkpoint == nullptr)) {

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <csignal>
 
+#include "formats/model_folder.h"
 #include "job/schedule.h"
 #include "train/events.h"
 #include "train/export.h"
@@ -62,7 +63,12 @@ class Trainer {
   }
 
   void run(const TrainingRows& rows) {
-    if (mesh_.rank() == 0) metrics_.emplace(job_, progress_.step);
+    if (mesh_.rank() == 0) {
+      metrics_.emplace(job_, progress_.step);
+      // `braise run` writes this itself, but other launchers do not, and `eval` and `export` look for it.
+      const fs::path record = fs::path(job_.output.run_dir) / "job.json";
+      if (job_.parallel.nodes > 1 || !fs::exists(record)) write_json(record, job_to_json(job_));
+    }
     announce_start();
     for (bool stopping = survey_ranks().stop; !stopping && progress_.step < job_.max_steps;) {
       Json line = run_step(rows);
@@ -226,7 +232,6 @@ class Trainer {
   std::optional<MetricsLog> metrics_;
   std::unique_ptr<TokenShards> validation_;
   Progress progress_;
-
   fs::path last_checkpoint_;
   Json memory_by_phase_ = Json::object();
   bool tracing_ = false;
@@ -240,10 +245,14 @@ void train(Job job) {
   if (job.checkpoint.dir.empty()) job.checkpoint.dir = fs::path(job.output.run_dir) / "checkpoints";
   const LaunchEnvironment launch = LaunchEnvironment::read(job.parallel.world());
   events_muted = launch.rank != 0;
-  const Hardware hardware(job, launch);
+
   const TrainingRows rows(job);
   settle_step_counts(job, rows.rows_per_epoch());
   job.data.fingerprint = rows.fingerprint();
+  if (!job.data.validation_shards.empty())
+    job.data.validation_fingerprint = TokenShards(job.data.validation_shards).fingerprint();
+  fingerprint_starting_weights(job);
+  const Hardware hardware(job, launch);
 
   const CheckpointFolder checkpoints(job, hardware.mesh());
   const int64_t finished_step = checkpoints.marked_finished_step();

@@ -45,47 +45,75 @@ std::string_view bytes_of(const Tensor& on_host) {
   return {static_cast<const char*>(on_host.const_data_ptr()), on_host.nbytes()};
 }
 
-// Copies into each destination from whatever slices cover it, however they were cut.
-void fill_from_slices(const std::vector<State>& destinations, const OpenCheckpoint& checkpoint,
-                      const Mesh& mesh) {
+// The part of a slice that one destination takes.
+struct Use {
+  size_t destination;
+  Box box;
+};
+
+// By the slice's place in the manifest.
+std::map<size_t, std::vector<Use>> find_uses(const std::vector<State>& destinations,
+                                             const std::vector<Slice>& slices) {
   std::multimap<std::pair<std::string, std::string>, size_t> by_name;
   for (size_t index = 0; index < destinations.size(); ++index) {
     by_name.emplace(std::pair(destinations[index].tensor, destinations[index].state), index);
   }
+  std::map<size_t, std::vector<Use>> uses;
+  for (size_t index = 0; index < slices.size(); ++index) {
+    const Slice& slice = slices[index];
+    for (auto [entry, end] = by_name.equal_range({slice.tensor, slice.state}); entry != end; ++entry) {
+      const State& destination = destinations[entry->second];
+      if (destination.tensor_shape != slice.tensor_shape) continue;
+      if (const auto common = intersect({slice.offset, slice.shape}, destination.piece.box)) {
+        uses[index].push_back({entry->second, *common});
+      }
+    }
+  }
+  return uses;
+}
+
+// Copies into each destination from whatever slices cover it, however they were cut. A rank is sent only the
+// slices that it needs and cannot see; all go through them in one order, so the messages cannot deadlock.
+void fill_from_slices(const std::vector<State>& destinations, const OpenCheckpoint& checkpoint,
+                      const Mesh& mesh) {
+  const std::vector<Slice>& slices = checkpoint.manifest.slices;
+  std::map<size_t, std::vector<Use>> uses = find_uses(destinations, slices);
+  std::vector<size_t> unseen;
+  for (const auto& [index, slice_uses] : uses) {
+    const std::string& file = slices[index].file;
+    if (checkpoint.senders.contains(file) && !fs::exists(checkpoint.folder / file)) unseen.push_back(index);
+  }
+  std::map<size_t, std::vector<int64_t>> receivers;
+  const std::vector<Json> requests = mesh.exchange(unseen);
+  for (int64_t rank = 0; rank < mesh.size(); ++rank) {
+    for (const size_t index : requests[rank].get<std::vector<size_t>>()) {
+      if (checkpoint.senders.at(slices[index].file) != mesh.rank()) continue;
+      receivers[index].push_back(rank);
+      uses.try_emplace(index);
+    }
+  }
+
   std::vector<int64_t> covered(destinations.size());
   std::map<std::string, TensorFiles> files;
-  for (const Slice& slice : checkpoint.manifest.slices) {
-    const Box held{slice.offset, slice.shape};
-    const TensorFiles* file = nullptr;
-    const auto read = [&] {
-      file = &files.try_emplace(slice.file, std::vector{checkpoint.folder / slice.file}).first->second;
-      return as_tensor(file->at(slice.key));
-    };
-    Tensor values;
-    if (const auto sender = checkpoint.senders.find(slice.file); sender != checkpoint.senders.end()) {
-      values = sender->second == mesh.rank() ? read().clone() : at::empty(slice.shape, at::kFloat);
-      mesh.hosts.broadcast_(values, sender->second);
+  for (const auto& [index, slice_uses] : uses) {
+    const Slice& slice = slices[index];
+    const fs::path path = checkpoint.folder / slice.file;
+    const bool seen = !std::ranges::binary_search(unseen, index);
+    const TensorFiles* file =
+        seen ? &files.try_emplace(slice.file, std::vector{path}).first->second : nullptr;
+    const Tensor values = seen ? as_tensor(file->at(slice.key)) : at::empty(slice.shape, at::kFloat);
+    if (!seen) mesh.hosts.start_receive_(values, checkpoint.senders.at(slice.file)).wait();
+    // The copy that was verified may lie on another disk.
+    if (mesh.size() > 1 && hash_hex(bytes_of(values)) != slice.checksum) {
+      refuse("{} is damaged on the disk of rank {}", path.string(), mesh.rank());
     }
-    const auto [first, last] = by_name.equal_range({slice.tensor, slice.state});
-    for (auto entry = first; entry != last; ++entry) {
-      const State& destination = destinations[entry->second];
-      const auto common = destination.tensor_shape == slice.tensor_shape
-                              ? intersect(held, destination.piece.box)
-                              : std::nullopt;
-      if (!common) continue;
-      if (!values.defined()) {
-        values = read();
-        // The copy that was verified may lie on another disk.
-        if (mesh.size() > 1 && hash_hex(bytes_of(values)) != slice.checksum) {
-          refuse("{} is damaged on the disk of rank {}", (checkpoint.folder / slice.file).string(),
-                 mesh.rank());
-        }
-      }
-      narrow_to(destination.piece.values, destination.piece.box, *common)
-          .copy_(narrow_to(values, held, *common));
-      covered[entry->second] += common->size();
+    for (const int64_t rank : receivers[index]) mesh.hosts.start_send(values, rank).wait();
+    for (const auto& [destination, box] : slice_uses) {
+      const Piece& piece = destinations[destination].piece;
+      narrow_to(piece.values, piece.box, box).copy_(narrow_to(values, {slice.offset, slice.shape}, box));
+      covered[destination] += box.size();
     }
-    if (file != nullptr) file->release_pages();
+    if (seen) file->release_pages();
   }
   for (size_t index = 0; index < destinations.size(); ++index) {
     if (covered[index] == destinations[index].piece.box.size()) continue;
@@ -149,6 +177,12 @@ void save_checkpoint(Model& model, Manifest manifest, const CheckpointFolder& di
     directory->commit();
   }
   mesh.barrier();
+  // Two keepers who missed each other on one disk would each have replaced the other's folder.
+  const std::vector<Json> present =
+      mesh.exchange(written.empty() || fs::exists(folder / written.front().file));
+  if (std::ranges::count(present, Json(false)) > 0) {
+    fail("{} lacks a rank's file after it was published; earlier checkpoints are kept", folder.string());
+  }
 }
 
 Tensor read_checkpoint_weight(const OpenCheckpoint& checkpoint, const TensorInfo& tensor, const Mesh& mesh) {

@@ -6,6 +6,17 @@
 
 namespace braise {
 
+namespace {
+
+std::vector<Tensor> values_of(const Tensors& named) {
+  std::vector<Tensor> values;
+  values.reserve(named.size());
+  for (const auto& [name, tensor] : named) values.push_back(tensor);
+  return values;
+}
+
+}  // namespace
+
 // What one block left for its backward, on the device or parked on the host.
 class Walk::Stash {
  public:
@@ -66,13 +77,11 @@ Tensors Walk::go_down(const Pass& pass, std::vector<Stash>* stashes) {
   const int64_t horizon = compute_.activation_horizon;
   // On the last stage backward follows at once, so the last layers' activations stay on the device.
   const int64_t parked_below = mesh_.is_last_stage() ? std::ssize(blocks) - 1 - horizon : std::ssize(blocks);
-  Tensors flow;
+  Tensors flow = receive(mesh_.place.pipeline - 1, pass.batch);
   for (int64_t index = 0; index < std::ssize(blocks); ++index) {
     RECORD_USER_SCOPE("block forward");
     Block& block = *blocks[index].block;
     gather(index, index + 1, /*backward=*/false);
-    if (index == 0 && !mesh_.is_first_stage())
-      flow = receive(mesh_.downstream, mesh_.place.pipeline - 1, pass.batch);
 
     Tensors* saved = stashes == nullptr ? nullptr : &(*stashes)[index].tensors();
     const bool starts_backward = saved != nullptr && block.traits().forward_starts_backward;
@@ -87,7 +96,8 @@ Tensors Walk::go_down(const Pass& pass, std::vector<Stash>* stashes) {
     if (index >= horizon) (*stashes)[index - horizon].free_device_copies();
   }
   if (mesh_.is_last_stage()) return flow;
-  send(mesh_.downstream, mesh_.place.pipeline + 1, flow, sent_down_);
+  held_message_ = std::move(flow);
+  held_for_ = mesh_.place.pipeline + 1;
   if (stashes != nullptr) std::ranges::for_each(*stashes, &Stash::free_device_copies);
   return {};
 }
@@ -97,7 +107,7 @@ void Walk::backward(bool last_of_step) {
   flights_.pop_front();
   const std::vector<PlacedBlock>& blocks = model_.blocks();
   const int64_t last = std::ssize(blocks) - 1;
-  Tensors flow;
+  Tensors flow = receive(mesh_.place.pipeline + 1, flight->batch);
   for (int64_t index = last; index >= 0; --index) {
     RECORD_USER_SCOPE("block backward");
     Block& block = *blocks[index].block;
@@ -105,31 +115,27 @@ void Walk::backward(bool last_of_step) {
     for (int64_t next = index; next >= 0 && next > index - compute_.activation_horizon; --next) {
       flight->stashes[next].prefetch();
     }
-    if (index == last && !mesh_.is_last_stage())
-      flow = receive(mesh_.upstream, mesh_.place.pipeline + 1, flight->batch);
 
     Tensors saved = flight->stashes[index].take_all();
     if (recomputes(block)) block.forward(std::exchange(saved, {}), flight->pass, &saved);
     std::ranges::for_each(blocks[index].units, &Unit::open_gradient);
     flow = block.backward(std::move(flow), std::move(saved), flight->pass);
     std::ranges::for_each(blocks[index].units, &Unit::release);
-    if (index == 0 && !mesh_.is_first_stage()) send(mesh_.upstream, mesh_.place.pipeline - 1, flow, sent_up_);
 
     // One block's gradient travels while the next block computes.
     std::ranges::for_each(scattering_, &Unit::finish_scatter);
     scattering_ = blocks[index].completed;
     for (Unit* unit : scattering_) unit->start_scatter(last_of_step);
   }
+  held_message_ = std::move(flow);
+  held_for_ = mesh_.place.pipeline - 1;
   // Its buffer would otherwise stay beside the next micro-batch's.
   if (!last_of_step) std::ranges::for_each(std::exchange(scattering_, {}), &Unit::finish_scatter);
   trained_ = true;
 }
 
 void Walk::finish() {
-  for (std::deque<Pending>* sent : {&sent_down_, &sent_up_}) {
-    std::ranges::for_each(*sent, &Pending::wait);
-    sent->clear();
-  }
+  send_held_message();
   if (!std::exchange(trained_, false)) return;
   std::ranges::for_each(model_.units(), &Unit::finish_reduction);
   if (const Unit* table = model_.embedding(); table != nullptr && table->is_trained()) {
@@ -152,20 +158,17 @@ bool Walk::recomputes(const Block& block) const {
   return block.traits().is_layer && compute_.recompute == Recompute::kFull;
 }
 
-Tensors Walk::receive(const Group& pipeline, int64_t from, const MicroBatch& batch) const {
+// Nothing comes from beyond the pipeline's ends.
+Tensors Walk::receive(int64_t from, const MicroBatch& batch) {
+  if (held_for_ != from) send_held_message();
+  if (from < 0 || from == mesh_.layout.pipeline) return {};
   Tensors flow = model_.boundary(batch);
-  for (const auto& [name, tensor] : flow) pipeline.start_receive_(tensor, from).wait();
+  mesh_.pipeline.send_and_receive_(values_of(std::exchange(held_message_, {})), values_of(flow), from);
   return flow;
 }
 
-void Walk::send(const Group& pipeline, int64_t to, const Tensors& flow, std::deque<Pending>& sent) const {
-  for (const auto& [name, tensor] : flow) sent.push_back(pipeline.start_send(tensor, to));
-  // No stage is further ahead of its neighbour than there are stages, so waiting for older messages cannot
-  // deadlock.
-  while (std::ssize(sent) > mesh_.layout.pipeline * std::ssize(flow)) {
-    sent.front().wait();
-    sent.pop_front();
-  }
+void Walk::send_held_message() {
+  mesh_.pipeline.send_and_receive_(values_of(std::exchange(held_message_, {})), {}, held_for_);
 }
 
 }  // namespace braise

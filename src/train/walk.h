@@ -32,14 +32,17 @@ class Walk {
   Tensors go_down(const Pass& pass, std::vector<Stash>* stashes);
   void gather(int64_t index, int64_t next, bool backward) const;
   bool recomputes(const Block& block) const;
-  Tensors receive(const Group& pipeline, int64_t from, const MicroBatch& batch) const;
-  void send(const Group& pipeline, int64_t to, const Tensors& flow, std::deque<Pending>& sent) const;
+  Tensors receive(int64_t from, const MicroBatch& batch);
+  void send_held_message();
 
   Model& model_;
   const Mesh& mesh_;
   ComputeSpec compute_;
   std::deque<std::unique_ptr<Flight>> flights_;
-  std::deque<Pending> sent_down_, sent_up_;
+  // A message waits for this stage's next receive: if that is from the same neighbour, the two cross and go
+  // together.
+  Tensors held_message_;
+  int64_t held_for_ = 0;
   std::vector<Unit*> scattering_;
   bool trained_ = false;
 };

@@ -182,6 +182,14 @@ def test_fp8_rounds_after_the_first_step_and_stays_near_bf16(braise, tmp_path, m
     )
 
 
+def test_an_adapter_is_not_applied_twice(braise, base):
+    first = tuning(braise, "first", base, tokenized_rows(6), *LORA, "trainer.max_steps=2").train()
+    onward = [*LORA, f"model.peft.initial_adapter={first.folder / 'adapter'}", "trainer.max_steps=1"]
+    doubled = tuning(braise, "doubled", first.folder / "model", tokenized_rows(6), *onward).train(status=2)
+    assert "other base weights" in doubled.result.stderr
+    assert tuning(braise, "second", base, tokenized_rows(6), *onward).train().series("step") == [1]
+
+
 def test_a_run_does_not_continue_on_another_base(braise, base):
     run = tuning(braise, "run", base, tokenized_rows(6), *LORA).train("trainer.max_steps=1")
     assert all("lora_" in name for name in run.state("weight"))

@@ -18,8 +18,8 @@ from support.reference import (
     relative_error,
     train_reference,
 )
-from support.runs import TINY, Run, tokenized_rows, tuning
-from support.shards import read_shards
+from support.runs import TINY, Run, engine, tokenized_rows, tuning
+from support.shards import read_shards, write_shards
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 LLAMA3_SCALING = {
@@ -41,16 +41,21 @@ def base(tmp_path):
     [
         pytest.param({"num_key_value_heads": 6, "max_shard_size": "100kB"}, [], id="llama2-in-several-files"),
         pytest.param(
-            {"tie_word_embeddings": True, "rope_parameters": {"rope_theta": 5e5, **LLAMA3_SCALING}},
+            {
+                "tie_word_embeddings": True,
+                "pad_token_id": 7,
+                "rope_parameters": {"rope_theta": 5e5, **LLAMA3_SCALING},
+            },
             ["model.train_batch_size=2", "model.global_batch_size=3", "model.activation_checkpointing=true"],
             id="llama3-tied-accumulated-recomputed",
         ),
-        pytest.param({"head_dim": 20}, ["model.fused_kernels=false"], id="plain-twins"),
+        pytest.param({"head_dim": 20, "pad_token_id": 7}, ["model.fused_kernels=false"], id="plain-twins"),
     ],
 )
 def test_twenty_steps_and_the_export_match_transformers(braise, tmp_path, settings, overrides):
     base = save_tiny_llama(tmp_path / "base", **settings)
     rows = tokenized_rows(60)
+    rows[0]["input_ids"][1] = 7
     run = tuning(braise, "run", base, rows, *overrides).train()
     reference = load(base)
     assert_matches(run, train_reference(reference, in_steps(rows)))
@@ -192,6 +197,42 @@ def test_weights_that_do_not_fit_are_refused_by_name(braise, base, damage, named
     run = tuning(braise, "run", base, tokenized_rows(3)).train(status=2)
     assert named in run.result.stderr
     assert not run.folder.exists()
+
+
+def test_a_tied_model_whose_head_differs_is_refused(braise, base):
+    config = json.loads((base / "config.json").read_text())
+    (base / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
+    assert (
+        "lm_head.weight differs"
+        in tuning(braise, "run", base, tokenized_rows(3)).train(status=2).result.stderr
+    )
+
+
+def test_a_micro_batch_with_no_labels_adds_nothing(braise, base, tmp_path):
+    rows = tokenized_rows(2)
+    common = ["trainer.max_steps=1", "model.train_batch_size=1"]
+    expected = tuning(braise, "expected", base, rows, *common, "model.global_batch_size=2").train()
+    # Preparing data drops such rows, so these shards are written by hand.
+    run = tuning(braise, "run", base, rows, *common, "model.global_batch_size=3")
+    job = json.loads(run.prepare().read_text())
+    first, second = read_shards(job["data"]["train_shards"])
+    write_shards(
+        tmp_path / "shards",
+        [first, {"ids": [1, 2], "targets": [-100, -100], "document_lengths": [2]}, second],
+    )
+    job["data"]["train_shards"] = str(tmp_path / "shards")
+    (tmp_path / "job.json").write_text(json.dumps(job))
+    engine("train", tmp_path / "job.json")
+    assert run.series("loss") == expected.series("loss")
+    assert_same_bits(run.state("exp_avg"), expected.state("exp_avg"))
+
+
+def test_an_overfitted_model_stops_though_its_pad_id_is_its_end_id(braise, tmp_path):
+    base = save_tiny_llama(tmp_path / "base", pad_token_id=2, eos_token_id=2)
+    rows = [{"input_ids": [1, 9, 8, 7, 2, 2, 2], "attention_mask": [1, 1, 1, 1, 1, 0, 0]}]
+    run = tuning(braise, "run", base, rows, "model.optim.lr=1e-2").train()
+    written = load(run.folder / "model").generate(torch.tensor([[1]]), do_sample=False, max_new_tokens=20)
+    assert written[0].tolist() == [1, 9, 8, 7, 2]
 
 
 def test_a_random_start_has_the_stated_spread_and_follows_the_seed(braise):

@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -83,6 +85,7 @@ def test_torchrun_starts_the_engine(braise, hosts, expected):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--no-python"]
     command = [*hosts(), *launcher, "--master-addr=127.0.0.1", BIN / "braise-engine", "train", run.prepare()]
     subprocess.run(command, check=True, timeout=300, env=braise.env)
+    braise("export", run.folder, "--output", "exported")
     assert run.series("loss") == pytest.approx(expected.series("loss"), rel=1e-5)
 
 
@@ -131,6 +134,20 @@ def test_a_signal_to_one_rank_saves_and_stops_all(braise):
     assert list(run.checkpoints) == [run.metrics[-1]["step"]]
 
 
+def test_ranks_with_different_jobs_refuse_to_train(braise, tmp_path):
+    job = json.loads(new_run(braise, "run", *Layout(data=2).overrides).prepare().read_text())
+    folders = [tmp_path / "node0", tmp_path / "node1"]
+    for seed, folder in enumerate(folders):
+        folder.mkdir()
+        (folder / "job.json").write_text(json.dumps(job | {"seed": seed}))
+    ranks = start_ranks(Path("job.json"), folders)
+    errors = [json_lines(rank.communicate(timeout=300)[0])[-1] for rank in ranks]
+    assert 2 in [rank.returncode for rank in ranks]
+    assert any(
+        'rank 1 has another job than rank 0; they differ in ["/seed"]' in error["message"] for error in errors
+    )
+
+
 def children(parent):
     return [
         int(pid)
@@ -153,7 +170,7 @@ def test_a_killed_rank_ends_the_job_and_is_named(braise, victim):
         mark = f"RANK={victim}".encode()
         [chosen] = [pid for pid in ranks if mark in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")]
         os.kill(chosen, signal.SIGKILL)
-        message = agent.communicate(timeout=60)[1]
+        message = agent.communicate(timeout=10)[1]
     assert agent.returncode == 1
     assert f"rank {victim}" in message
     assert not any(Path(f"/proc/{pid}").exists() for pid in ranks)
@@ -217,9 +234,14 @@ def peak_memory(braise, name, *overrides):
     peaks = []
     for size, shape in {"none": ["model.max_context_width=16", *TINY], "real": []}.items():
         ranks = start_ranks(new_run(braise, name + size, "trainer.max_steps=2", *overrides, *shape).prepare())
-        endings = [os.wait4(rank.pid, 0) for rank in ranks]
-        assert not any(status for _, status, _ in endings)
-        peaks.append(max(usage.ru_maxrss for _, _, usage in endings) * 1024)
+        # wait4's figure would start at this process's own peak.
+        peak = 0
+        while running := [rank for rank in ranks if rank.poll() is None]:
+            statuses = "".join(Path(f"/proc/{rank.pid}/status").read_text() for rank in running)
+            peak = max([peak, *map(int, re.findall(r"VmHWM:\s*(\d+)", statuses))])
+            time.sleep(0.01)
+        finish(ranks)
+        peaks.append(peak * 1024)
     return peaks[1] - peaks[0]
 
 

@@ -39,7 +39,7 @@ class Trainings:
             "hidden_size": 64,
             "intermediate_size": 101,
         }
-        tied = save_tiny_llama(folder / "tied", tie_word_embeddings=True, **shape)
+        tied = save_tiny_llama(folder / "tied", tie_word_embeddings=True, pad_token_id=196, **shape)
         untied = save_tiny_llama(folder / "untied", **shape)
         even = save_tiny_llama(folder / "even", **shape | {"intermediate_size": 128})
         adapting = [*LORA, f"model.peft.initial_adapter={save_adapter(folder / 'adapter', tied)}"]
@@ -133,6 +133,8 @@ MATRIX = [
     case("qlora", tensor=2, context=2, pipeline=2, strategy="shard_grad_op", marks=full),
     case("untied", tensor=2, context=2, pipeline=2, data=2, marks=full),
     case("untied", context=16, marks=full),
+    case("tied", data=4, tensor=2, shard_degree=2, marks=full),
+    case("lora", data=4, pipeline=2, shard_degree=2, marks=full),
 ]
 
 
@@ -161,17 +163,26 @@ def test_a_random_layout_matches_one_process(trainings, seed):
     assert_same_training(run, trainings.one_process(method))
 
 
-@pytest.mark.parametrize("method", ["bf16", "fp8"])
-def test_low_precision_differs_between_layouts_only_by_rounding(trainings, method):
-    layout = Layout(data=2, tensor=2)
-    run = trainings.trained(method, method, *layout.overrides)
+@pytest.mark.parametrize(
+    ("method", "layout"),
+    [
+        ("bf16", Layout(context=2, pipeline=2)),
+        ("fp8", Layout(data=2, tensor=2)),
+        pytest.param("fp8", Layout(context=2, pipeline=2), marks=full),
+    ],
+    ids=str,
+)
+def test_low_precision_differs_between_layouts_only_by_rounding(trainings, method, layout):
+    run = trainings.trained(f"{method}-{layout}", method, *layout.overrides)
     alone = trainings.one_process(method)
     assert run.series("loss") == pytest.approx(alone.series("loss"), rel=0.01)
     assert_close_tensors(run.first_gradients(), alone.first_gradients(), 0.06)
     if method == "fp8":
         assert_close_tensors(run.state("amax_history", 1), alone.state("amax_history", 1), 0.05)
 
-    resumed = trainings.run(f"{method}-resumed", method).train(*layout.overrides, "trainer.max_steps=4")
+    resumed = trainings.run(f"{method}-{layout}-resumed", method).train(
+        *layout.overrides, "trainer.max_steps=4"
+    )
     assert_same_bits(resumed.train(*layout.overrides).state("weight"), run.state("weight"))
 
 

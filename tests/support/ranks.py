@@ -56,7 +56,7 @@ def rank_environment(rank, world, address, port):
 
 def start_ranks(job_path, folders=None):
     """One engine per rank on loopback, each working in its own entry of `folders`."""
-    layout = json.loads(job_path.read_text())["parallel"]
+    layout = json.loads((folders[0] / job_path if folders else job_path).read_text())["parallel"]
     world = layout["nodes"] * layout["devices"]
     with socket.create_server(("127.0.0.1", 0)) as store:
         return [
