@@ -80,7 +80,7 @@ class Task:
 
     def add_adapter(self, **settings: Any) -> Path:
         """B starts random too, so that A has a gradient in the first step."""
-        folder = self.base.parent / "adapter"
+        folder = self.host.scratch / self.name / "adapter"
         config = LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules=LORA_TARGETS, init_lora_weights=False)
         get_peft_model(load(self.base), config).save_pretrained(folder)
         lora = {"rank": RANK, "alpha": ALPHA, "dropout": 0, "targets": LORA_TARGETS}
