@@ -9,10 +9,12 @@ namespace braise {
 namespace {
 
 constexpr int kMaxTitleLines = 50;
+constexpr int kLinesToLookAhead = 10;
 constexpr size_t kMaxHeaderBytes = size_t{1} << 16;
 
 // The separator of a file with one column, where commas and semicolons are text.
 constexpr char kNoSeparator = '\n';
+constexpr std::string_view kSeparators = ",;\t|";
 
 std::vector<std::string> split_line(std::string_view line, char separator, bool unquote) {
   std::vector<std::string> cells(1);
@@ -33,6 +35,46 @@ size_t count_filled(const std::vector<std::string>& cells) {
   return cells.size() - std::ranges::count_if(cells, is_blank);
 }
 
+struct Line {
+  std::string text;
+  Place place;
+};
+
+// A line that names usable columns.
+struct Heading {
+  std::vector<std::string> names;
+  char separator;
+  size_t width;   // Up to the last name that is not blank.
+  size_t usable;  // How many of the names mean something to us.
+  bool spaced;    // There is a space after each separator.
+};
+
+std::optional<Heading> as_heading(std::string_view line, const ColumnNames& columns) {
+  std::optional<Heading> widest;
+  for (const char separator : kSeparators) {
+    const std::vector<std::string> names = split_line(line, separator, true);
+    if ((widest && names.size() <= widest->names.size()) || !has_known_shape(names, columns)) continue;
+    const size_t width = names.rend() - std::find_if_not(names.rbegin(), names.rend(), is_blank);
+    const size_t usable =
+        std::ranges::count_if(names, [&](const std::string& name) { return may_use_column(name, columns); });
+    const bool spaced =
+        !line.starts_with(' ') && std::all_of(names.begin() + 1, names.end(),
+                                              [](const std::string& name) { return name.starts_with(' '); });
+    widest = Heading{names, names.size() == 1 ? kNoSeparator : separator, width, usable, spaced};
+  }
+  return widest;
+}
+
+// A data row may hold the word "text", but hardly more names than its header, or a pair of them.
+bool rivals(const Heading& later, const Heading& first) {
+  return later.width > first.width || later.usable > first.usable ||
+         (later.usable == first.usable && later.usable > 1);
+}
+
+bool is_blank_row(std::string_view line) {
+  return line.find_first_not_of(" ,;\t|\"") == std::string_view::npos;
+}
+
 class CsvReader : public RecordReader {
  public:
   CsvReader(const SourceFile& file, const ColumnNames& columns) : file_(file), text_(file.path) {
@@ -50,6 +92,7 @@ class CsvReader : public RecordReader {
             fmt::format("the row has {} fields and the header {}; put quotes around a field that holds {:?}",
                         cells.size(), header_.size(), separator_);
       }
+      record.title = std::exchange(title_, "");
       record.fields = Json::object();
       auto& fields = record.fields.get_ref<Json::object_t&>();
       for (size_t column = 0; column < header_.size(); ++column) {
@@ -67,32 +110,82 @@ class CsvReader : public RecordReader {
  private:
   Place place() const { return {&file_, text_.line()}; }
 
-  // The header is the first line that names usable columns under some separator; what is above it is a title.
+  // The header is the first line that names usable columns under some separator, unless it is itself a title.
   void find_header(const ColumnNames& columns) {
-    std::vector<std::string> likeliest;
-    Place likeliest_place = place();
-    for (int line = 0; line < kMaxTitleLines && header_.empty() && text_.at(0) != TextStream::kEnd;) {
+    std::vector<Line> titles;
+    for (int count = 0; count < kMaxTitleLines && text_.at(0) != TextStream::kEnd;) {
       const size_t end = text_.line_end(0, kMaxHeaderBytes);
       if (end > kMaxHeaderBytes) break;
-      const std::string_view text = text_.peek(end).substr(0, end);
-      for (const char separator : {',', ';', '\t', '|'}) {
-        const std::vector<std::string> names = split_line(text, separator, true);
-        if (count_filled(names) > count_filled(likeliest) && count_filled(likeliest) < 2) {
-          likeliest = names;
-          likeliest_place = place();
-        }
-        if (names.size() <= header_.size() || !has_known_shape(names, columns)) continue;
-        header_ = names;
-        separator_ = names.size() == 1 ? kNoSeparator : separator;
-        spaced_ = std::all_of(names.begin() + 1, names.end(),
-                              [](const std::string& name) { return name.starts_with(' '); }) &&
-                  !text.starts_with(' ');
-      }
-      line += is_blank(text) ? 0 : 1;
-      fenced_ = fenced_ || text.starts_with("```");
+      const Line line{std::string(text_.peek(end).substr(0, end)), place()};
       text_.consume(end + 1);
+      count += is_blank(line.text) ? 0 : 1;
+      fenced_ = fenced_ || line.text.starts_with("```");
+      if (is_blank_row(line.text) || line.text.starts_with("```") || line.text.starts_with("sep=")) continue;
+      if (const std::optional<Heading> heading = as_heading(line.text, columns)) {
+        header_ = heading->names;
+        separator_ = heading->separator;
+        spaced_ = heading->spaced;
+        if (!gives_way(*heading, line.place, columns)) return skip_titles(titles, line.place, columns);
+      }
+      titles.push_back(line);
     }
-    if (!header_.empty() || (likeliest.empty() && text_.at(0) == TextStream::kEnd)) return;
+    if (!titles.empty() || text_.at(0) != TextStream::kEnd) refuse_headless(titles, columns);
+  }
+
+  // Whether the next line is the header, and this one a title such as "Text". Refuses if that is in doubt.
+  bool gives_way(const Heading& heading, const Place& where, const ColumnNames& columns) {
+    bool adjacent = true;
+    size_t from = 0;
+    for (int ahead = 1; ahead <= kLinesToLookAhead && text_.at(from) != TextStream::kEnd; ++ahead) {
+      const size_t end = text_.line_end(from, kMaxHeaderBytes);
+      if (end > kMaxHeaderBytes) break;
+      const std::string_view line = text_.peek(end).substr(from, end - from);
+      from = end + 1;
+      if (std::ranges::count(line, '"') % 2 != 0) break;  // What follows may be inside a field.
+      const std::vector<std::string> cells = split_line(line, separator_, true);
+      if (is_blank_row(line) || repeats_header(cells)) continue;
+      const bool is_row = heading.width > 1 && cells.size() == header_.size();
+      const std::optional<Heading> later = as_heading(line, columns);
+      if (later && rivals(*later, heading) && (!is_row || later->separator == separator_)) {
+        if (adjacent && heading.width == 1 && later->width > 1 && !later->spaced) return true;
+        refuse(
+            "{}: both this line and line {} could be the header. Remove the title, or if that line is data, "
+            "put "
+            "quotes around its text and name the columns in model.data.columns",
+            where.text(), where.line + ahead);
+      }
+      if (is_row) break;
+      adjacent = false;
+    }
+    return false;
+  }
+
+  // A line as full as the header is no title: it may be the real header, with names that we do not know.
+  void skip_titles(const std::vector<Line>& titles, const Place& header, const ColumnNames& columns) {
+    if (titles.empty()) return;
+    const size_t full = std::max<size_t>(count_filled(header_), 2);
+    for (const Line& title : titles) {
+      const std::vector<std::string> cells = split_line(title.text, separator_, true);
+      if (count_filled(cells) < full && (header_.size() > 1 || titles.size() == 1)) continue;
+      refuse(
+          "{}: both this line and line {} could be the header. If this one is a title, remove it. If not, {}",
+          title.place.text(), header.line, explain_unknown_columns(cells, columns));
+    }
+    title_ = fmt::format("{}, above line {}: {:?}", file_.path.string(), header.line,
+                         titles.front().text.substr(0, 60));
+  }
+
+  [[noreturn]] void refuse_headless(const std::vector<Line>& lines, const ColumnNames& columns) const {
+    std::vector<std::string> likeliest;
+    Place likeliest_place{&file_, 1};
+    for (const Line& line : lines) {
+      for (const char separator : kSeparators) {
+        const std::vector<std::string> names = split_line(line.text, separator, true);
+        if (count_filled(names) <= count_filled(likeliest) || count_filled(likeliest) >= 2) continue;
+        likeliest = names;
+        likeliest_place = line.place;
+      }
+    }
     refuse("{}: no usable header in the first {} lines: {}", likeliest_place.text(), kMaxTitleLines,
            explain_unknown_columns(likeliest, columns));
   }
@@ -170,12 +263,20 @@ class CsvReader : public RecordReader {
   const SourceFile& file_;
   TextStream text_;
   std::vector<std::string> header_;
+  std::string title_;  // Until the first record takes it.
   char separator_ = ',';
   bool spaced_ = false;  // The header has a space after each separator, so one there is no part of a field.
   bool fenced_ = false;  // The table was pasted with Markdown's code fence around it.
 };
 
 }  // namespace
+
+bool is_table_header(std::string_view line, const ColumnNames& columns) {
+  const std::optional<Heading> heading =
+      line.size() <= kMaxHeaderBytes ? as_heading(line, columns) : std::nullopt;
+  // With spaces after its commas and just one known name, it is more likely a sentence.
+  return heading && heading->width > 1 && (!heading->spaced || heading->usable > 1);
+}
 
 std::unique_ptr<RecordReader> read_csv_records(const SourceFile& file, const ColumnNames& columns) {
   return std::make_unique<CsvReader>(file, columns);

@@ -7,9 +7,16 @@ namespace braise {
 namespace {
 
 Json parse_inner_json(const Field& field) {
+  const auto& text = field.value->get_ref<const std::string&>();
   try {
-    return parse_record(field.value->get_ref<const std::string&>());
+    return parse_record(text);
   } catch (const BadRecord& error) {
+    if (const size_t at = text.find_first_not_of("[{ \n"); at != std::string::npos && text[at] == '\'') {
+      reject(
+          "field `{}` holds Python's repr of a value, not JSON, as `to_csv` writes it. Save the data as JSON "
+          "Lines or Parquet, or pass the column through json.dumps",
+          field.name);
+    }
     reject("field `{}` holds text that is {}", field.name, error.what());
   }
 }
@@ -65,10 +72,23 @@ Json as_tool_calls(const Field& field) {
   return calls;
 }
 
-bool read_weight(const Field& field) {
-  if (*field.value == 0 || *field.value == false) return false;
-  if (*field.value == 1 || *field.value == true) return true;
-  field.reject_kind("0 or 1");
+// OpenAI's format holds them as JSON text. Templates expect an object, and would encode the text again.
+void parse_arguments(Json& call) {
+  Json& function = call.contains("function") ? call["function"] : call;
+  if (!function.contains("arguments") || !function["arguments"].is_string()) return;
+  try {
+    Json parsed = parse_record(function["arguments"].get_ref<const std::string&>());
+    if (parsed.is_object()) function["arguments"] = std::move(parsed);
+  } catch (const BadRecord&) {
+    return;  // Some tools take free text, such as code.
+  }
+}
+
+// True if there is no such field.
+bool read_switch(const std::optional<Field>& field) {
+  if (!field || *field->value == 1 || *field->value == true) return true;
+  if (*field->value == 0 || *field->value == false) return false;
+  field->reject_kind("0, 1, false or true");
 }
 
 }  // namespace
@@ -182,9 +202,13 @@ void append_messages(const Field& field, bool learned, Example& example) {
     } else if (members.find({"content", "value"}) || !message.contains("tool_calls")) {
       message["content"] = read_content(members.require({"content", "value"}));
     }
+    if (message.contains("tool_calls")) {
+      for (Json& call : message["tool_calls"]) parse_arguments(call);
+    }
     const std::optional<Field> weight = members.take({"weight"});
+    const std::optional<Field> train = members.take({"train"});
     if (message["role"] == "assistant")
-      example.learned_replies.push_back(learned && (!weight || read_weight(*weight)));
+      example.learned_replies.push_back(learned && read_switch(weight) && read_switch(train));
     // The template may want the rest, such as `name` or `tool_call_id`.
     for (const std::string& name : members.names(false)) {
       Json& value = (*given.value)[name];

@@ -160,16 +160,14 @@ class CachedModel {
 
   // Enough is here to work with. Another program may have fetched only some of the optional files.
   bool is_usable() const {
-    const bool has_tokenizer = has("tokenizer.json") || lacks("tokenizer.json");
-    if (!has_tokenizer || (wanted_ != ModelFiles::kTokenizer && !has("config.json"))) return false;
+    if (!knows_tokenizer() || (wanted_ != ModelFiles::kTokenizer && !has("config.json"))) return false;
     if (wanted_ != ModelFiles::kAll || has(kWeights)) return true;
     return has(kWeightsIndex) && std::ranges::all_of(shard_names(snapshot() / kWeightsIndex),
                                                      [&](const std::string& shard) { return has(shard); });
   }
 
   bool is_complete() const {
-    return is_usable() &&
-           std::ranges::all_of(kSmallFiles, [&](const char* file) { return has(file) || lacks(file); });
+    return is_usable() && std::ranges::all_of(kSmallFiles, [&](const char* file) { return knows(file); });
   }
 
   void download(HubClient& hub) {
@@ -200,6 +198,17 @@ class CachedModel {
     const Json listing = Json::parse(read_file(tree, kMaxJsonFileBytes), nullptr, false);
     return listing.contains("format_version") && listing["format_version"] == 1 &&
            listing.contains("files") && !listing["files"].contains(file);
+  }
+
+  bool knows(const std::string& file) const { return has(file) || lacks(file); }
+
+  // A chat template that was merely not fetched must not pass for a model that has none.
+  bool knows_tokenizer() const {
+    if (!has("tokenizer.json")) return lacks("tokenizer.json");
+    if (!knows("tokenizer_config.json")) return false;
+    if (knows("chat_template.jinja")) return true;
+    return has("tokenizer_config.json") &&
+           read_json(snapshot() / "tokenizer_config.json").contains("chat_template");
   }
 
   void download_weights(HubClient& hub) {

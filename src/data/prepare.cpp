@@ -20,7 +20,7 @@ namespace {
 using Progress = std::function<void(const std::string&)>;
 
 // Raise it when the same files and settings would give other rows, or the report changes its form.
-constexpr int kCacheVersion = 1;
+constexpr int kCacheVersion = 2;
 
 constexpr auto kCountFields = std::to_array<std::pair<const char*, int64_t SplitCounts::*>>({
     {"records", &SplitCounts::records},
@@ -273,6 +273,7 @@ PreparedData prepare_data(Job& job, const fs::path& cache_dir, const Progress& s
   // Both lists are checked first: a mistyped val_dir must not surface after an hour of tokenizing.
   const Sources train = has_train ? find_sources(data.train, Split::kTrain) : Sources{};
   const Sources validation = has_validation ? find_sources(data.validation, Split::kValidation) : Sources{};
+  if (has_train) check_columns_apply(job, train);
 
   CacheUpdate cache(fs::absolute(cache_dir));
   PreparedData prepared{.from_cache = has_train || has_validation};

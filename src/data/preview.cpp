@@ -48,6 +48,7 @@ Preview read_preview(const Job& job, int64_t limit, size_t most_tokens, int64_t 
     refuse("model.data.use_synthetic_data is on, so the rows are random ids and there is nothing to preview");
   }
   Preview preview{.sources = find_sources(job.data.train, Split::kTrain), .tokenizer = load_tokenizer(job)};
+  check_columns_apply(job, preview.sources);
   bool showing = false;
   const auto wants_more = [&] {
     return std::ssize(preview.records) < limit || preview.counted_tokens < tokens_to_count;

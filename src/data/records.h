@@ -49,6 +49,7 @@ struct Record {
   Json fields;          // kFields: column -> value
   size_t bytes = 0;     // About how large it is.
   std::string problem;  // If set, it is a bad record.
+  std::string title;    // On a table's first record: what was skipped above the header, with its place.
 
   // A text file is one record, but comes in passages of a few kilobytes.
   std::string context;  // The text just before this passage.
@@ -68,6 +69,9 @@ std::unique_ptr<RecordReader> read_csv_records(const SourceFile& file, const Col
 std::unique_ptr<RecordReader> read_table_records(const SourceFile& file, const ColumnNames& columns);
 // Passages end where `tokenizer` ends a token, whatever follows.
 std::unique_ptr<RecordReader> read_passages(const SourceFile& file, const TextModel& tokenizer);
+
+// The line names several columns, and they make a shape.
+bool is_table_header(std::string_view line, const ColumnNames& columns);
 
 // Rejects broken JSON, naming the field in which it breaks.
 Json parse_record(std::string_view text);

@@ -32,17 +32,22 @@ void append(std::vector<int32_t>& ids, const std::vector<int32_t>& more) {
   ids.insert(ids.end(), more.begin(), more.end());
 }
 
+bool looks_like_json_array(std::string_view text) {
+  for (const char opener : {'[', '{', '"'}) {
+    const size_t at = text.find_first_not_of(kWhitespace);
+    if (at == std::string_view::npos || text[at] != opener) return false;
+    text.remove_prefix(at + 1);
+  }
+  return true;
+}
+
 // Record -> Sample. Safe to call from several threads.
 class Encoder {
  public:
-  Encoder(const Job& job, const TextModel* tokenizer) : job_(job), tokenizer_(tokenizer) {
-    if (tokenizer != nullptr && tokenizer->end_id()) {
-      end_text_ = tokenizer->decode(std::vector{*tokenizer->end_id()}, false);
-    }
-  }
+  Encoder(const Job& job, const TextModel* tokenizer) : job_(job), tokenizer_(tokenizer) {}
 
   Sample encode(Record& record) const {
-    Sample sample{.place = record.place, .first = record.first, .last = record.last};
+    Sample sample{.place = record.place, .first = record.first, .last = record.last, .title = record.title};
     try {
       if (!record.problem.empty()) throw BadRecord(record.problem);
       if (record.form == Record::Form::kJsonText) record.fields = parse_record(record.text);
@@ -82,11 +87,27 @@ class Encoder {
     sample.reading = "text files";
     const bool context_is_sound = find_invalid_utf8(record.context) == std::string_view::npos;
     encode_text(context_is_sound ? record.context : "", text, sample);
+    // In source code or a manual, a token's name is a mention.
+    if (is_plain_data(*record.place.file)) check_for_special_tokens(text, sample);
+    if (!record.first) return;
     const std::string_view first_line = text.substr(0, text.find('\n'));
-    if (record.first && first_line.starts_with("{\"") && first_line.ends_with('}')) {
-      sample.caution =
-          "looked like JSON Lines but got read as plain text; to read its fields, name a file *.jsonl";
+    if (first_line.starts_with("{\"") && first_line.ends_with('}')) {
+      sample.cautions.push_back(
+          "looked like JSON Lines but got read as plain text; to read its fields, name a file *.jsonl");
+    } else if (looks_like_json_array(text)) {
+      sample.cautions.push_back(
+          "looked like a JSON array but got read as plain text; to read its fields, name a file *.json");
+    } else if (is_table_header(first_line, job_.data.columns)) {
+      sample.cautions.push_back(
+          "looked like a table but got read as plain text; to read its columns, name a file *.csv or *.tsv");
     }
+  }
+
+  void check_for_special_tokens(std::string_view text, Sample& sample) const {
+    if (!tokenizer_->spells_special_token(text)) return;
+    sample.cautions.push_back(
+        "spelled out a special token, which stays ordinary text; Braise adds such tokens itself if each "
+        "document is a record or file of its own, and chats are given as `messages`");
   }
 
   void encode_text(std::string_view context, std::string_view text, Sample& sample) const {
@@ -97,19 +118,14 @@ class Encoder {
     append(sample.ids, encode_after(tokenizer, context, text));
     if (sample.last) sample.ids.push_back(end_id());
     if (job_.data.held_out_share > 0) sample.lot = draw_lot(text);
-    // Only the end is searched, so that a mention in source code or a web page raises no alarm.
-    const size_t tail = text.size() - std::min(text.size(), end_text_.size() + 2);
-    if (sample.last && !end_text_.empty() && text.find(end_text_, tail) != std::string_view::npos) {
-      sample.caution =
-          "ended with the end token spelled out, which is learned as ordinary text; remove it, and give "
-          "chats as "
-          "`messages`";
-    }
   }
 
   void encode_example(Example example, Sample& sample) const {
     sample.reading = std::move(example.reading);
-    if (example.shape == Example::Shape::kText) return encode_text("", example.text, sample);
+    if (example.shape == Example::Shape::kText) {
+      encode_text("", example.text, sample);
+      return check_for_special_tokens(example.text, sample);
+    }
 
     const auto row_length = static_cast<size_t>(job_.data.row_length);
     if (example.shape == Example::Shape::kTokenized) {
@@ -121,9 +137,9 @@ class Encoder {
             draw_lot({reinterpret_cast<const char*>(sample.ids.data()), sample.ids.size() * sizeof(int32_t)});
       }
       if (sample.ids.size() > row_length) {
-        sample.caution =
+        sample.cautions.push_back(
             "came tokenized and longer than model.max_context_width; such a row is used whole, and needs "
-            "more memory";
+            "more memory");
       }
     } else {
       sample.kind = Sample::Kind::kExample;
@@ -150,13 +166,28 @@ class Encoder {
           sample.place.text(), job_.data.tokenizer);
     }
     if (example.messages.empty()) return;
-    const Json& last = example.messages.back();
-    if (last["role"] == "assistant" && !last.contains("tool_calls") &&
-        is_blank(last["content"].get_ref<const std::string&>())) {
-      sample.caution = "had an empty answer, which teaches the model to say nothing";
+    size_t replies = 0;
+    for (const Json& message : example.messages) {
+      const auto& content = message["content"].get_ref<const std::string&>();
+      check_for_special_tokens(content, sample);
+      const bool learned = message["role"] == "assistant" && example.learned_replies[replies++];
+      if (learned && !message.contains("tool_calls") && is_blank(content)) {
+        sample.cautions.push_back("had an empty answer, which teaches the model to say nothing");
+      }
     }
     const LabelledTokens tokens =
         tokenizer.has_chat_template() ? encode_chat(example) : encode_bare_pair(example);
+    if (tokens.lost_tool_call || tokens.lost_tools) {
+      reject(
+          "the chat template of {} leaves out all or some of `{}`. Remove that field, or set "
+          "model.data.tokenizer_name to a tokenizer whose template writes it",
+          job_.data.tokenizer, tokens.lost_tool_call ? "tool_calls" : "tools");
+    }
+    if (tokens.lost_message) {
+      sample.cautions.push_back(
+          "had a message, such as a system prompt, that the chat template leaves out, so the model never "
+          "sees it");
+    }
     sample.ids = tokens.ids;
     sample.labels = tokens.ids;
     for (size_t at = 0; at < tokens.ids.size(); ++at) {
@@ -165,6 +196,9 @@ class Encoder {
   }
 
   LabelledTokens encode_bare_pair(const Example& example) const {
+    if (!example.tools.is_null()) {
+      reject("field `tools` needs a chat template, and the tokenizer ({}) has none", job_.data.tokenizer);
+    }
     const Json& turns = example.messages;
     std::string prompt = turns[0]["content"];
     if (turns.size() == 3) prompt += "\n\n" + turns[1]["content"].get<std::string>();
@@ -204,7 +238,6 @@ class Encoder {
 
   const Job& job_;
   const TextModel* tokenizer_;
-  std::string end_text_;
 };
 
 int thread_count() {
@@ -347,6 +380,20 @@ std::unique_ptr<TextModel> load_tokenizer(const Job& job) {
         job.data.tokenizer, tokenizer->vocabulary_size(), job.model.architecture.vocab);
   }
   return tokenizer;
+}
+
+void check_columns_apply(const Job& job, const Sources& train) {
+  const auto is_all_text = [](const Sources& sources) {
+    return std::ranges::all_of(sources.files,
+                               [](const SourceFile& file) { return file.format == FileFormat::kText; });
+  };
+  if (job.data.columns.empty() || !is_all_text(train)) return;
+  if (!job.data.validation.empty() && !is_all_text(find_sources(job.data.validation, Split::kValidation)))
+    return;
+  refuse(
+      "model.data.columns is set, but every data file, such as {}, is read as plain text, which has no "
+      "columns. Name a table *.csv or *.tsv, and JSON *.jsonl or *.json; or remove the setting",
+      train.files.front().path.string());
 }
 
 void for_each_sample(std::span<const SourceFile> files, const Job& job, const TextModel* tokenizer,

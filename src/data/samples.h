@@ -31,12 +31,17 @@ struct Sample {
   bool dropped = false;  // There is nothing in it to learn.
   std::string problem;   // With its place. Only under skip_bad_records.
   std::string reading;
-  const char* caution = nullptr;  // What the user should know about it; completes "N of the records ...".
-  uint64_t lot = 0;               // Uniform; a function of the seed and the record's content alone.
+  std::string title;  // As in Record.
+  std::vector<const char*>
+      cautions;      // What the user should know about it; each completes "N of the records ...".
+  uint64_t lot = 0;  // Uniform; a function of the seed and the record's content alone.
 };
 
 // Null if the job has none. Refuses one whose ids do not fit the model.
 std::unique_ptr<TextModel> load_tokenizer(const Job& job);
+
+// Refuses model.data.columns if no training or validation file has columns.
+void check_columns_apply(const Job& job, const Sources& train);
 
 // Reads and tokenizes on several threads, in bounded memory. `consume` gets the samples in file order, one at
 // a time, until it returns false. Samples point into `files`.

@@ -62,11 +62,6 @@ bool is_about_the_data(const fs::path& path) {
                                           "authors", "changelog", "checksums", "md5sums", "sha256sums"}));
 }
 
-bool is_plain_data(const SourceFile& file) {
-  return file.format != FileFormat::kText ||
-         is_among(plain_file_name(file.path).extension().string(), {".txt", ".text"});
-}
-
 enum class NamedSplit { kNone, kTrain, kValidation, kTest };
 
 // The last word that names a split decides: "train/part-1.json", "gsm8k_test.csv".
@@ -89,6 +84,18 @@ NamedSplit split_named_by(const fs::path& relative) {
 bool exists_here(const fs::path& path) {
   std::error_code ignored;
   return fs::exists(path, ignored);
+}
+
+// A run's folder, a checkpoint or a model. Else data that lies around them would change with each run.
+bool holds_results(const fs::path& folder) {
+  std::error_code ignored;
+  if (!fs::is_directory(folder, ignored)) return false;
+  const auto has = [&](const char* name) { return exists_here(folder / name); };
+  if (has("job.json") && (has("metrics.jsonl") || has("resolved-recipe.yaml"))) return true;
+  const bool has_weights = has("model.safetensors") || has("model.safetensors.index.json");
+  const std::string name = folder.filename();
+  return has("dry-run/job.json") || has(".braise-export.json") || (has("config.json") && has_weights) ||
+         has("adapter_model.safetensors") || ("." + name).find(".earlier-2") != std::string::npos;
 }
 
 // Sorted, without hidden entries.
@@ -115,6 +122,7 @@ void match_glob(const fs::path& base, std::span<const fs::path> parts, std::set<
     if (parts[0] == "**") match_glob(base, parts.subspan(1), matches);
     if (parts[0].string().find_first_of("*?[") == std::string::npos) return;
     for (const fs::path& child : children(base)) {
+      if (holds_results(child)) continue;
       if (parts[0] == "**") {
         if (!fs::is_symlink(child)) match_glob(child, parts, matches);
       } else if (::fnmatch(parts[0].c_str(), child.filename().c_str(), 0) == 0) {
@@ -173,6 +181,7 @@ class Finder {
       refuse("{}: {} holds no data files (text, JSON, CSV, TSV, Parquet or Arrow)", recipe_key(split_),
              entry_);
     }
+    if (!fs::is_regular_file(entry_)) warn_of_strays();
     std::vector<SourceFile> files;
     files.reserve(found_.size());
     for (Found& each : found_) files.push_back(std::move(each.file));
@@ -243,7 +252,13 @@ class Finder {
       const Json state = read_json(folder / "state.json");
       if (state.contains("_data_files")) return add_saved_dataset(folder, state["_data_files"]);
     }
-    for (const fs::path& child : children(folder)) add_found(child, false);
+    for (const fs::path& child : children(folder)) {
+      if (holds_results(child)) {
+        sources_.left_out.push_back(child);
+      } else {
+        add_found(child, false);
+      }
+    }
   }
 
   // From `save_to_disk`. Other Arrow files in such a folder are caches of what `map` made.
@@ -293,6 +308,29 @@ class Finder {
     });
   }
 
+  // What a folder or glob took in that the user may not have meant.
+  void warn_of_strays() {
+    fs::path named_folder = entry_;
+    while (!named_folder.empty() && !exists_here(named_folder)) named_folder = named_folder.parent_path();
+    std::vector<std::string> held;
+    std::vector<std::string> texts;
+    for (const Found& each : found_) {
+      const fs::path& path = each.file.path;
+      const NamedSplit named = split_named_by(path.lexically_proximate(named_folder));
+      if (is_plain_data(each.file) && (named == NamedSplit::kTest || named == NamedSplit::kValidation)) {
+        held.push_back(path.filename());
+      }
+      if (each.file.format == FileFormat::kText) texts.push_back(path.filename());
+    }
+    const auto warn = [&](std::string_view what, const std::vector<std::string>& names) {
+      sources_.warnings.push_back(fmt::format("{}: {} {}: {}. To leave them out, name only the others",
+                                              recipe_key(split_), entry_, what, list_some(names)));
+    };
+    if (split_ == Split::kTrain && !held.empty())
+      warn("takes in files named for testing or validation", held);
+    if (!texts.empty() && texts.size() < found_.size()) warn("mixes plain text files with records", texts);
+  }
+
   void leave_out(std::string_view reason, const std::function<bool(const Found&)>& unwanted) {
     std::vector<std::string> names;
     for (const Found& each : found_) {
@@ -318,6 +356,11 @@ class Finder {
 
 const char* recipe_key(Split split) {
   return split == Split::kTrain ? "model.data.train_dir" : "model.data.val_dir";
+}
+
+bool is_plain_data(const SourceFile& file) {
+  return file.format != FileFormat::kText ||
+         is_among(plain_file_name(file.path).extension().string(), {".txt", ".text"});
 }
 
 Sources find_sources(const std::vector<std::string>& entries, Split split) {

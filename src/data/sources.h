@@ -24,6 +24,9 @@ struct Sources {
 
 const char* recipe_key(Split split);
 
+// It holds records, or is named *.txt; unlike source code or Markdown.
+bool is_plain_data(const SourceFile& file);
+
 // The files that paths, folders and globs stand for. Refuses an entry that yields none.
 Sources find_sources(const std::vector<std::string>& entries, Split split);
 

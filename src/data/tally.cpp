@@ -10,10 +10,14 @@ void Tally::add(const Sample& sample) {
   const auto note = [&](Cases& cases) {
     if (cases.count++ == 0) cases.first = sample.problem.empty() ? sample.place.text() : sample.problem;
   };
+  if (!sample.title.empty() && titled_.count++ == 0) titled_.first = sample.title;
+  if (sample.first) record_cautions_.clear();
   if (!sample.problem.empty()) return note(skipped_);
   if (sample.truncated) note(truncated_);
   if (sample.dropped) note(dropped_);
-  if (sample.caution != nullptr) note(cautions_[sample.caution]);
+  for (const char* caution : sample.cautions) {
+    if (record_cautions_.insert(caution).second) note(cautions_[caution]);
+  }
   constexpr size_t kMostReadings = 8;
   if (readings_.size() < kMostReadings && std::ranges::find(readings_, sample.reading) == readings_.end()) {
     readings_.push_back(sample.reading);
@@ -32,6 +36,11 @@ std::vector<std::string> Tally::warnings(int64_t row_length) const {
   warn(dropped_, "had nothing left to learn and got dropped");
   warn(skipped_, "had a fault and got skipped");
   for (const auto& [caution, cases] : cautions_) warn(cases, caution);
+  if (titled_.count > 0) {
+    lines.push_back(
+        fmt::format("{} of the files had a title above the header, which got skipped. The first: {}",
+                    format_count(titled_.count), titled_.first));
+  }
   return lines;
 }
 

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -29,8 +30,9 @@ class Tally {
     std::string first;
   };
 
-  Cases truncated_, dropped_, skipped_;
+  Cases truncated_, dropped_, skipped_, titled_;
   std::map<std::string, Cases> cautions_;
+  std::set<std::string> record_cautions_;  // Each counts once for a record, however many passages it has.
   std::vector<std::string> readings_;
 };
 

@@ -1,5 +1,7 @@
 #include "text/chat.h"
 
+#include <charconv>
+
 #include "base/error.h"
 #include "text/tokenizer_file.h"
 
@@ -53,6 +55,62 @@ ByteRange answer_in(const MarkedText& text, ByteRange turn, std::string_view hea
   const size_t end = skip_backward(bytes, bytes.size());
   return {turn.begin + begin, end > text_end ? turn.begin + end : turn.end};
 }
+
+// True of most chats, which so need no second rendering.
+bool holds_just_the_contents(const MarkedText& whole, const Json& messages) {
+  size_t bytes = std::ranges::count(whole.origins, kFromTemplate);
+  for (const Json& message : messages) {
+    if (message.contains("tool_calls")) return false;
+    const Json& content = member(message, "content");
+    if (content.is_string()) bytes += content.get_ref<const std::string&>().size();
+  }
+  return bytes == whole.size();
+}
+
+// Ends each part of a chat with a number of its own, to look for in the rendering. Digits pass unchanged
+// through trimming, escaping and changes of case, which the part's own text may not.
+class Tags {
+ public:
+  void add_to_message(Json& message) {
+    if (member(message, "content").is_string()) add(message["content"], ChatPart::kMessage);
+    if (!member(message, "tool_calls").is_array()) return;
+    for (Json& call : message["tool_calls"]) add_to_function(call, ChatPart::kToolCall);
+  }
+
+  void add_to_function(Json& entry, ChatPart part) {
+    Json& function = entry.contains("function") ? entry["function"] : entry;
+    if (function.is_string()) add(function, part);
+    if (function.contains("name") && function["name"].is_string()) add(function["name"], part);
+  }
+
+  std::set<ChatPart> missing_from(std::string_view text) const {
+    std::vector<bool> found(parts_.size());
+    for (size_t at = text.find(kLead); at != kNowhere; at = text.find(kLead, at + 1)) {
+      const std::string_view digits = text.substr(at + kLead.size(), kDigits);
+      size_t number = found.size();
+      std::from_chars(digits.begin(), digits.end(), number);
+      if (number < found.size()) found[number] = true;
+    }
+    std::set<ChatPart> missing;
+    for (size_t number = 0; number < found.size(); ++number) {
+      if (!found[number]) missing.insert(parts_[number]);
+    }
+    return missing;
+  }
+
+ private:
+  static constexpr std::string_view kLead = "70914382655";
+  static constexpr size_t kDigits = 8;
+
+  void add(Json& value, ChatPart part) {
+    auto& text = value.get_ref<std::string&>();
+    if (text.find_first_not_of(" \t\r\n") == kNowhere) return;
+    text += fmt::format("{}{:0{}}", kLead, parts_.size(), kDigits);
+    parts_.push_back(part);
+  }
+
+  std::vector<ChatPart> parts_;
+};
 
 }  // namespace
 
@@ -134,6 +192,22 @@ RenderedChat ChatFormat::render(const Json& messages, const Json& tools, bool ad
   std::vector<ByteRange> answers = find_turns(whole, messages, tools);
   for (ByteRange& answer : answers) answer = answer_in(whole.text, answer, header_);
   return {std::move(whole.text), std::move(answers)};
+}
+
+std::set<ChatPart> ChatFormat::find_lost_parts(const MarkedText& whole, const Json& messages,
+                                               const Json& tools, bool add_generation_prompt) const {
+  if (tools.is_null() && holds_just_the_contents(whole, messages)) return {};
+  Tags tags;
+  Json tagged_messages = messages;
+  Json tagged_tools = tools;
+  for (Json& message : tagged_messages) tags.add_to_message(message);
+  for (Json& tool : tagged_tools) tags.add_to_function(tool, ChatPart::kTool);
+  try {
+    return tags.missing_from(
+        template_.render(tagged_messages, tagged_tools, add_generation_prompt, globals_).text.bytes);
+  } catch (const InputError&) {
+    return {};  // The template objects to a tag, so it reads what was tagged; the chat itself was accepted.
+  }
 }
 
 }  // namespace braise

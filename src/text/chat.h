@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include <string>
 #include <vector>
 
@@ -13,6 +14,8 @@ struct RenderedChat {
   std::vector<ByteRange> answers;
 };
 
+enum class ChatPart { kMessage, kToolCall, kTool };
+
 // A chat template, and what rendering a sample chat shows about its turns.
 class ChatFormat {
  public:
@@ -23,6 +26,10 @@ class ChatFormat {
 
   // Safe to call from several threads. Refuses a chat whose answers it cannot locate.
   RenderedChat render(const Json& messages, const Json& tools, bool add_generation_prompt) const;
+
+  // The kinds of part that the chat has one of which left nothing in `whole`, its rendering.
+  std::set<ChatPart> find_lost_parts(const MarkedText& whole, const Json& messages, const Json& tools,
+                                     bool add_generation_prompt) const;
 
  private:
   void study_sample();

@@ -191,6 +191,10 @@ std::vector<int32_t> TextModel::encode(std::string_view text) const {
   return parts_->tokenizer.encode(text);
 }
 
+bool TextModel::spells_special_token(std::string_view text) const {
+  return parts_->tokenizer.spells_special_token(text);
+}
+
 std::string TextModel::decode(std::span<const int32_t> ids, bool skip_special) const {
   return parts_->tokenizer.decode(ids, skip_special);
 }
@@ -225,7 +229,8 @@ LabelledTokens TextModel::encode_chat(const Json& messages, const Json& tools,
         "or a folder with a chat_template.jinja",
         files.folder.string());
   }
-  const RenderedChat chat = parts_->chat_formats.at(name).render(messages, tools, add_generation_prompt);
+  const ChatFormat& format = parts_->chat_formats.at(name);
+  const RenderedChat chat = format.render(messages, tools, add_generation_prompt);
   std::vector<size_t> cuts;
   for (const ByteRange& answer : chat.answers) cuts.insert(cuts.end(), {answer.begin, answer.end});
 
@@ -238,6 +243,10 @@ LabelledTokens TextModel::encode_chat(const Json& messages, const Json& tools,
     if (end > 0 && end < ids.size() && !parts_->is_stop(ids[end - 1]) && parts_->is_stop(ids[end])) ++end;
     for (size_t token = cuts[at]; token < end; ++token) tokens.learned[token] = true;
   }
+  const std::set<ChatPart> lost = format.find_lost_parts(chat.text, messages, tools, add_generation_prompt);
+  tokens.lost_tools = lost.contains(ChatPart::kTool);
+  tokens.lost_tool_call = lost.contains(ChatPart::kToolCall);
+  tokens.lost_message = lost.contains(ChatPart::kMessage);
   return tokens;
 }
 
@@ -248,6 +257,8 @@ std::map<std::string, std::string> TextModel::export_files() const {
   // Any other class would rebuild the tokenizer its own way, and could split text as we did not.
   Json config = files.tokenizer_config;
   config["tokenizer_class"] = "PreTrainedTokenizerFast";
+  // In transformers 4 that class also gives token_type_ids, which `generate` refuses.
+  config["model_input_names"] = Json::array({"input_ids", "attention_mask"});
   for (const char* key : {"auto_map", "chat_template"}) config.erase(key);
   for (const auto& [key, token] : parts_->named_tokens) {
     if (!config.contains(key)) config[key] = token;

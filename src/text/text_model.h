@@ -16,6 +16,10 @@ namespace braise {
 struct LabelledTokens {
   std::vector<int32_t> ids;
   std::vector<bool> learned;  // Aligned with the ids.
+  // The parts of a chat that its template wrote nothing of.
+  bool lost_tools = false;
+  bool lost_tool_call = false;
+  bool lost_message = false;
 };
 
 // A tokenizer with its special tokens and chat template: all that turns a user's text into ids and back.
@@ -38,6 +42,7 @@ class TextModel {
 
   // The ids of the text alone. Refuses invalid UTF-8.
   std::vector<int32_t> encode(std::string_view text) const;
+  bool spells_special_token(std::string_view text) const;
   // What the tokenizer's post-processor puts before and after a text, such as a start token.
   const std::vector<int32_t>& prefix_ids() const;
   const std::vector<int32_t>& suffix_ids() const;

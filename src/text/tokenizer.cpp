@@ -199,6 +199,18 @@ std::string Tokenizer::normalized_origins(std::string_view text, std::string_vie
   return moved;
 }
 
+bool Tokenizer::spells_special_token(std::string_view text) const {
+  for (const Trie* trie : {&raw_tokens_, &normalized_tokens_}) {
+    if (trie->empty()) continue;
+    for (size_t at = 0; at < text.size(); ++at) {
+      if (!trie->may_start(text[at])) continue;
+      const auto [id, length] = trie->longest(text.substr(at));
+      if (length > 0 && added_.at(id).special) return true;
+    }
+  }
+  return false;
+}
+
 std::string Tokenizer::decode(std::span<const int32_t> ids, bool skip_special) const {
   std::vector<std::string> tokens;
   for (const int32_t id : ids) {

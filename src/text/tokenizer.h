@@ -43,6 +43,8 @@ class Tokenizer {
   // is replaced by the number of tokens that lie wholly before it.
   std::vector<int32_t> encode(const MarkedText& text, std::span<size_t> cuts = {}) const;
 
+  bool spells_special_token(std::string_view text) const;
+
   std::string decode(std::span<const int32_t> ids, bool skip_special) const;
 
   std::optional<int32_t> find(std::string_view token) const;

@@ -214,11 +214,79 @@ def test_a_test_split_in_the_folder_is_not_trained_on(data, tmp_path):
     prepared = data.prepare("set", val_dir="set")
     assert prepared["train"]["files"] == [str(tmp_path / "set/gsm_train.txt")]
     assert prepared["validation"]["files"] == [str(tmp_path / "set/gsm_test.txt")]
-    assert "also trained on" in data.prepare("set/*.txt", val_dir="set/gsm_test.txt")["warnings"][0]
+    assert "also trained on" in data.prepare("set/*.txt", val_dir="set/gsm_test.txt")["warnings"][1]
 
 
-def test_json_lines_under_a_text_name_get_a_warning(data, tmp_path):
-    assert "looked like JSON Lines" in data.prepare(save(tmp_path / "a.txt", LINES))["warnings"][0]
+@pytest.mark.parametrize("source", ["set", "set/*", "s*/*.{txt,jsonl}"])
+def test_likely_strays_in_a_folder_or_glob_get_a_warning(data, tmp_path, source):
+    save(tmp_path / "set/part.jsonl", LINES)
+    assert data.prepare(source)["warnings"] == []
+    save(tmp_path / "set/test.jsonl", LINES)
+    save(tmp_path / "set/requirements.txt", "torch")
+    held, mixed = data.prepare(source)["warnings"]
+    assert "named for testing or validation: test.jsonl." in held
+    assert "plain text files with records: requirements.txt." in mixed
+
+
+def test_results_beside_the_data_are_not_read(data, tmp_path):
+    path = save(tmp_path / "my.jsonl", LINES)
+    run = ["run", *data.words(".")]
+    data.braise(*run, "run.name=dry", "--dry-run")
+    data.braise(*run, "trainer.max_steps=1")
+    data.braise(*run, "trainer.max_steps=1", "--fresh")
+    assert data.braise.json(*run, "trainer.max_steps=2")["step"] == 2
+    for name in ("config.json", "tokenizer.json", "model.safetensors"):
+        save(tmp_path / "exported" / name, "{}")
+    for source in (".", "*", "**/*.json*"):
+        assert data.prepare(source)["train"]["files"] == [str(path)]
+
+
+@pytest.mark.parametrize(
+    ("name", "looks"),
+    [
+        ("clean.jsonl", "JSON Lines"),
+        ("indented-array.json", "a JSON array"),
+        ("clean.csv", "a table"),
+        ("excel-unicode.tsv", "a table"),
+    ],
+)
+def test_records_under_a_text_name_get_a_warning(data, tmp_path, name, looks):
+    assert f"looked like {looks}" in data.prepare(save(tmp_path / "a.txt", VARIANTS[name]))["warnings"][0]
+
+
+def test_plain_text_has_no_columns(data, tmp_path):
+    path, columns = save(tmp_path / "a.txt", "Sound, text, and more\n"), {"text": "prompt"}
+    assert data.prepare(path)["warnings"] == []
+    assert "which has no columns" in data.refusal(path, columns=columns)
+    prepared = data.prepare(path, columns=columns, val_dir=save(tmp_path / "b.jsonl", LINES))
+    assert prepared["validation"]["records"] == 3
+
+
+@pytest.mark.parametrize(
+    ("title", "table"),
+    [
+        ("Text,,", "id,prompt,completion\n1,Q,A\n"),
+        ("Text", "id,text,label\n1,QA,0\n"),
+        ("My data", "text\nQA\n"),
+    ],
+)
+def test_a_skipped_title_is_reported(data, tmp_path, title, table):
+    path = save(tmp_path / "a.csv", f"{title}\n{table}")
+    assert data.texts(path) == ["QA"]
+    assert f'a.csv, above line 2: "{title}"' in data.prepare(path)["warnings"][0]
+
+
+@pytest.mark.parametrize(
+    ("content", "texts"),
+    [
+        ("text,kind\na,text\n", ["a"]),
+        (",text\n0,text\n", ["text"]),
+        ("text\tkind\na, text, b\tc\n", ["a, text, b"]),
+        ('text\n"a\nid,question,answer\nb"\n', ["a\nid,question,answer\nb"]),
+    ],
+)
+def test_column_names_in_a_row_are_data(data, tmp_path, content, texts):
+    assert data.texts(save(tmp_path / "a.csv", content)) == texts
 
 
 UNREADABLE = {
@@ -243,6 +311,10 @@ UNREADABLE = {
     ),
     "inner-quote.csv": ('prompt,completion\n"a "b" c",d\n', "line 2: the quote that opens field `prompt`"),
     "columns.csv": ("Title\nfrage;antwort\na;b\n", "`frage`, `antwort`"),
+    "row-fits.csv": ("type,body\nimage,A cat\ntext,Hello there\nimage,A bird\n", "`type`, `body`"),
+    "word-fits.csv": ("word\napple\ntext\npear\n", "line 1: both this line and line 3"),
+    "title-fits.csv": ("Support tickets, text\nprompt,completion\na,b\n", "both this line and line 2"),
+    "far-title-fits.csv": ("Text\nMarch\n\nid,text\n1,a\n", "both this line and line 4"),
 }
 
 

@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import random
+import shutil
 import sys
 from pathlib import Path
 
@@ -206,6 +207,18 @@ def test_a_changed_template_rebuilds_the_cache(data, tmp_path, chat_tokenizer):
             )
         fingerprints.add(data.prepare(path, tokenizer_name=tmp_path / "copy")["fingerprint"])
     assert len(fingerprints) == 2
+
+
+def test_a_changed_tokenizer_rebuilds_the_cache(data, tmp_path, chat_tokenizer):
+    text = "return path;"
+    (tmp_path / "a.txt").write_text(text)
+    file = shutil.copytree(chat_tokenizer.folder, tmp_path / "copy") / "tokenizer.json"
+    before = all_ids(data.rows("a.txt", tokenizer_name=file.parent))
+    saved = json.loads(file.read_text())
+    saved["model"]["merges"] = []
+    file.write_text(json.dumps(saved))
+    after = all_ids(data.rows("a.txt", tokenizer_name=file.parent))
+    assert before != after == [*Tokenizer.from_file(str(file)).encode(text).ids, 1]
 
 
 def test_a_damaged_cache_is_rebuilt_and_an_abandoned_one_removed(data, tmp_path):

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -120,11 +121,63 @@ def test_replies_in_a_prompt_or_of_weight_zero_are_not_learned(data, save, chat_
     user, wrong, right = turn("user", "Q"), turn("assistant", "no"), turn("assistant", "yes")
     path = save(
         {"messages": [user, {**wrong, "weight": 0}, user, {**right, "weight": 1}]},
+        {"messages": [user, {**wrong, "train": False}, user, {**right, "train": True}]},
         {"prompt": [user, wrong, user], "completion": [right]},
     )
     asked = ("user", "Q", False)
     expected = chat(chat_tokenizer, asked, ("assistant", "no", False), asked, ("assistant", "yes", True))
-    assert data.preview(path, tokenizer_name=chat_tokenizer.folder) == [expected] * 2
+    assert data.preview(path, tokenizer_name=chat_tokenizer.folder) == [expected] * 3
+
+
+@pytest.fixture
+def with_template(tmp_path, chat_tokenizer):
+    def settings(body):
+        folder = shutil.copytree(chat_tokenizer.folder, tmp_path / "tokenizer", dirs_exist_ok=True)
+        (folder / "chat_template.jinja").write_text("{% for m in messages %}" + body + "{% endfor %}")
+        return {"tokenizer_name": folder}
+
+    return settings
+
+
+def test_tools_that_the_template_leaves_out_are_refused(data, save, with_template, chat_tokenizer):
+    settings = with_template("{{ m.role }}: {{ m.content }}</s>")
+    tool = {"type": "function", "function": {"name": "add"}}
+    user = turn("user", "add")
+    calling = {"messages": [user, turn("assistant", None, tool_calls=[tool])]}
+    assert "leaves out all or some of `tool_calls`" in data.refusal(save(calling), **settings)
+    offering = save({"prompt": "add", "completion": "A", "tools": [tool]})
+    assert "leaves out all or some of `tools`" in data.refusal(offering, **settings)
+    assert "`tools` needs a chat template" in data.refusal(offering)
+    # This template writes only the first call.
+    twice = save({"messages": [user, turn("assistant", None, tool_calls=[tool, tool])]})
+    assert "`tool_calls`" in data.refusal(twice, tokenizer_name=chat_tokenizer.folder)
+
+
+def test_a_message_that_the_template_leaves_out_is_counted(data, save, with_template):
+    settings = with_template(
+        "{% if m.role != 'system' %}{{ m.role }}: {{ m.content | trim | upper }}</s>{% endif %}"
+    )
+    pair = {"prompt": " q\n", "completion": "a"}
+    (warning,) = data.prepare(save(pair, *[{"system": "q", **pair}] * 2), **settings)["warnings"]
+    assert warning.startswith("2 of the records had a message, such as a system prompt, that the chat")
+    assert warning.endswith("line 2")
+
+
+def test_any_empty_answer_that_is_learned_gets_a_warning(data, save, chat_tokenizer):
+    user = turn("user", "Q")
+    chats = [[user, turn("assistant", "", weight=weight), user, turn("assistant", "A")] for weight in (0, 1)]
+    path = save(*({"messages": messages} for messages in chats))
+    (warning,) = data.prepare(path, tokenizer_name=chat_tokenizer.folder)["warnings"]
+    assert warning.startswith("1 of the records had an empty answer")
+    assert warning.endswith("line 2")
+
+
+def test_special_token_text_gets_one_warning(data, save, tmp_path):
+    for name in ("a.txt", "b.md"):
+        (tmp_path / name).write_text("one</s>\ntwo\n" * 5000)
+    path = save({"text": "a <b>"}, {"text": "a<s>b, and more"})
+    (warning,) = data.prepare(["a.txt", "b.md", path])["warnings"]
+    assert warning.startswith("2 of the records spelled out a special token")
 
 
 def test_tool_calls_pass_through_json_csv_and_parquet(data, save, tmp_path, chat_tokenizer):
@@ -136,9 +189,14 @@ def test_tool_calls_pass_through_json_csv_and_parquet(data, save, tmp_path, chat
         "tools": tools,
     }
     share_gpt = [("human", "Q"), ("function_call", json.dumps(call)), ("observation", "2"), ("gpt", "A")]
+    openai_call = {"type": "function", "function": {**call, "arguments": '{"a":1}'}}
+    openai = [
+        {**each, "tool_calls": [openai_call]} if each is calling else each for each in record["messages"]
+    ]
     paths = [
         save(
             record,
+            {"messages": openai, "tools": tools},
             {"conversations": [{"from": a, "value": b} for a, b in share_gpt], "tools": json.dumps(tools)},
         ),
         tmp_path / "my.parquet",
@@ -154,7 +212,7 @@ def test_tool_calls_pass_through_json_csv_and_parquet(data, save, tmp_path, chat
         ("assistant", "A", True),
     ]
     expected = chat(chat_tokenizer, *turns, tools=json.dumps(tools))
-    assert data.preview(paths, tokenizer_name=chat_tokenizer.folder) == [expected] * 4
+    assert data.preview(paths, tokenizer_name=chat_tokenizer.folder) == [expected] * 5
 
 
 def test_chats_that_arrow_holds_as_json_text(data, tmp_path, chat_tokenizer):
@@ -271,6 +329,10 @@ def test_bad_records_in_other_formats_are_placed(data, tmp_path):
         "d.json": (b'[\n{"text": "a"},\n\n{"text": []}]', "line 4, record 2: field `text`"),
         "e.txt": (b"line\n" * 7000 + b"caf\xe9\n", "line 7001: the text is not UTF-8"),
         "f.jsonl": (b'{"text": "a", \n{"text": "b"}\n', "line 1: not valid JSON"),
+        "h.csv": (
+            f'messages\n"{[turn("user", "Q")]}"\n'.encode(),
+            "line 2: field `messages` holds Python's repr",
+        ),
     }
     for name, (content, expected) in files.items():
         (tmp_path / name).write_bytes(content)

@@ -158,7 +158,8 @@ def test_a_cached_model_needs_no_network(hub):
 
 
 def test_what_huggingface_hub_downloaded_is_used_even_if_the_hub_is_down(hub):
-    for name in ("config.json", "tokenizer.json", "model.safetensors"):
+    hub.files["tokenizer_config.json"] = b'{"chat_template": ""}'
+    for name in ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"):
         theirs = Path(
             huggingface_hub.hf_hub_download(MODEL, name, cache_dir=hub.cache, endpoint=hub.url, token=False)
         )
@@ -168,6 +169,23 @@ def test_what_huggingface_hub_downloaded_is_used_even_if_the_hub_is_down(hub):
     assert contents(hub.find()) == unchanged
     hub.stop()
     assert contents(hub.find()) == unchanged
+
+
+def test_a_cache_that_may_lack_the_chat_template_is_not_used(hub):
+    def fetch(name):
+        huggingface_hub.hf_hub_download(MODEL, name, cache_dir=hub.cache, endpoint=hub.url, token=False)
+
+    hub.files["tokenizer_config.json"] = b"{}"
+    fetch("config.json")
+    fetch("model.safetensors")
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        fetch(name)
+        assert "HF_HUB_OFFLINE" in hub.refuses(HF_HUB_OFFLINE="1")
+        hub.gated = True
+        assert "is gated" in hub.refuses()
+        hub.gated = False
+    fetch("chat_template.jinja")
+    assert "chat_template.jinja" in contents(hub.find(HF_HUB_OFFLINE="1"))
 
 
 def test_another_programs_download_is_completed(hub):

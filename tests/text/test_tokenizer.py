@@ -210,6 +210,8 @@ def test_an_export_splits_text_as_training_did(driver, tmp_path):
     assert driver("open", name=tmp_path) == about
     text = "Steps:\n\n1.  2 eggs"
     assert AutoTokenizer.from_pretrained(tmp_path)(text).input_ids == driver("encode", texts=[text])[0]
+    config = json.loads((tmp_path / "tokenizer_config.json").read_text())
+    assert config["model_input_names"] == ["input_ids", "attention_mask"], "transformers 4 needs this"
 
 
 def test_gpt2_takes_its_end_token_from_the_model(driver):
