@@ -25,12 +25,17 @@ struct History {
   bool move_aside = false;
 };
 
+bool starts_over(const Launch& launch) {
+  return launch.fresh || !launch.job.checkpoint.resume_if_exists;
+}
+
 History read_history(const Launch& launch) {
   const Job& job = launch.job;
   const fs::path run_dir = job.output.run_dir;
   History history;
-  const bool fresh = launch.fresh || !job.checkpoint.resume_if_exists;
+  const bool fresh = starts_over(launch);
   check_nothing_is_overwritten(job, fresh);
+  check_checkpoint_folder(job);
   if (!fresh) {
     if (const auto checkpoint = newest_checkpoint(job.checkpoint.dir)) {
       return {checkpoint->manifest.job, display_path(checkpoint->path)};
@@ -66,6 +71,46 @@ void agree_with_history(Launch& launch, const History& history) {
   }
 }
 
+// What shows only once the rows are counted, and epochs have become steps.
+void warn_of_step_counts(const Job& job, int64_t rows) {
+  Job settled = job;
+  settle_step_counts(settled, rows);
+  const int64_t steps = settled.max_steps;
+  const Schedule& schedule = settled.schedule;
+  if (job.max_epochs > 0 && rows > 0) {
+    Job unlimited = job;
+    unlimited.max_steps = 0;
+    settle_step_counts(unlimited, rows);
+    const char* more_rows =
+        job.data.packing ? ", or set model.data.packing=false to give each record a row" : "";
+    if (steps < unlimited.max_steps) {
+      print_warning(fmt::format(
+          "trainer.max_steps ends this run after {} of the {} steps that trainer.max_epochs asks for; set "
+          "trainer.max_steps=-1 to train them all",
+          steps, unlimited.max_steps));
+    } else if (steps <= schedule.warmup_steps) {
+      print_warning(
+          fmt::format("the epochs end at step {}, inside the warm-up of {} steps; lower "
+                      "model.optim.sched.warmup_steps, raise "
+                      "trainer.max_epochs{}",
+                      steps, schedule.warmup_steps, more_rows));
+    }
+    if (rows < job.batch.global_rows) {
+      print_warning(
+          fmt::format("a step takes {} rows, and the data has only {}; lower model.global_batch_size{}",
+                      job.batch.global_rows, rows, more_rows));
+    }
+  }
+  if (steps > schedule.warmup_steps &&
+      schedule.decay_steps - schedule.constant_steps <= schedule.warmup_steps) {
+    print_warning(fmt::format(
+        "the rate drops from its peak to its minimum with no decay: the schedule has {} steps "
+        "(model.lr_decay_iters, or "
+        "the run's length), and model.optim.sched.warmup_steps ({}) and constant_steps ({}) take them all",
+        schedule.decay_steps, schedule.warmup_steps, schedule.constant_steps));
+  }
+}
+
 std::set<fs::path> cache_entries(const fs::path& cache_dir) {
   std::set<fs::path> entries;
   std::error_code changing;  // Other runs come and go.
@@ -82,6 +127,7 @@ class Preparation {
  public:
   explicit Preparation(Launch& launch)
       : history_(read_history(launch)), cache_lock_(launch.cache_dir, FolderLock::Mode::kShared) {
+    if (!history_.move_aside) check_final_export_is_replaceable(launch.job);
     Job& job = launch.job;
     agree_with_history(launch, history_);
     if (!job.model.weights_dir.empty()) check_model_weights(job.model.weights_dir, job.model.architecture);
@@ -95,6 +141,7 @@ class Preparation {
     if (history_.continued) check_resumable(*history_.continued, job, history_.origin);
     for (const std::string& line : describe(prepared)) print_message(line);
     for (const std::string& warning : prepared.warnings) print_warning(warning);
+    warn_of_step_counts(job, prepared.train.rows);
   }
 
   const History& history() const { return history_; }
@@ -196,7 +243,16 @@ Json run_to_the_end(const Launch& launch, Changes& changes) {
 }  // namespace
 
 std::vector<fs::path> write_launch_files(Launch launch) {
+  if (starts_over(launch) && can_be_continued(launch.job)) {
+    refuse(
+        "--dry-run moves nothing aside, so in spite of {} an engine given this job would continue from {}. "
+        "Pick another "
+        "run.name, or move the earlier run and its checkpoints away yourself",
+        launch.fresh ? "--fresh" : "exp_manager.resume_if_exists=false",
+        display_path(launch.job.checkpoint.dir));
+  }
   Preparation preparation(launch);
+  if (preparation.history().move_aside) check_final_export_is_replaceable(launch.job);  // It stays in place.
   std::vector<fs::path> files =
       freeze(launch, fs::path(launch.job.output.run_dir) / kDryRunFolder, preparation.changes());
   preparation.changes().keep();

@@ -3,6 +3,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <ctime>
 
@@ -13,6 +14,18 @@ namespace {
 
 constexpr const char* kFinishRecord = "finished";
 constexpr std::array kCheckpointFolders = {"full", "peft_full", "sharded", "peft_sharded", kFinishRecord};
+
+constexpr const char* kMergedFolder = "final-model";
+constexpr std::array kExportFiles = {"config.json",
+                                     "generation_config.json",
+                                     "tokenizer.json",
+                                     "tokenizer_config.json",
+                                     "chat_template.jinja",
+                                     "model.safetensors",
+                                     "model.safetensors.index.json",
+                                     "adapter_config.json",
+                                     "adapter_model.safetensors",
+                                     ".braise-export.json"};
 
 // The local time, with a count after it if need be.
 std::string unused_stamp(const std::function<bool(const std::string&)>& is_taken) {
@@ -42,6 +55,50 @@ bool has_content(const fs::path& path) {
   return fs::exists(path, absent) && !fs::is_empty(path, absent);
 }
 
+bool is_same_folder(const fs::path& first, const fs::path& second) {
+  return is_within(first, second) && is_within(second, first);
+}
+
+// "step_12.log" gives "step_#.log".
+std::string without_numbers(std::string_view name) {
+  std::string shape;
+  for (const char letter : name) {
+    const bool is_digit = letter >= '0' && letter <= '9';
+    if (!is_digit || !shape.ends_with('#')) shape += is_digit ? '#' : letter;
+  }
+  return shape;
+}
+
+// By its first line as well as its name, since other programs name their logs by the time too.
+bool is_our_log(const fs::path& path) {
+  if (!without_numbers(path.filename().string()).starts_with("#-#") || path.extension() != ".log")
+    return false;
+  return fs::is_regular_file(path) && MappedFile(path).bytes().starts_with("braise ");
+}
+
+void find_foreign_files(const fs::path& export_folder, std::vector<std::string>& found) {
+  std::error_code absent;
+  for (const auto& entry : fs::directory_iterator(export_folder, absent)) {
+    const std::string name = entry.path().filename();
+    if (name == kMergedFolder && entry.is_directory() && !entry.is_symlink()) {
+      find_foreign_files(entry.path(), found);
+    } else if (std::ranges::count(kExportFiles, name) == 0 &&
+               without_numbers(name) != "model-#-of-#.safetensors") {
+      found.push_back(display_path(entry.path()));
+    }
+  }
+}
+
+// Of the newest checkpoint, or else the record of a finish. No run can use damaged ones.
+std::optional<Manifest> last_saved(const fs::path& checkpoint_dir) {
+  try {
+    if (auto checkpoint = newest_checkpoint(checkpoint_dir)) return std::move(checkpoint->manifest);
+    return finish_record(checkpoint_dir);
+  } catch (const InputError&) {
+    return std::nullopt;
+  }
+}
+
 std::optional<Job> readable_run_job(const fs::path& run_dir) {
   try {
     return read_run_job(run_dir);
@@ -56,12 +113,24 @@ bool owns_final_export(const Job& job) {
   if (!has_content(folder)) return false;
   const fs::path link = fs::path(job.output.run_dir) / kModelLink;
   if (fs::is_symlink(link) && fs::exists(link) &&
-      (fs::equivalent(link, folder) || is_within(link, folder / "final-model"))) {
+      (fs::equivalent(link, folder) || is_within(link, folder / kMergedFolder))) {
     return true;
   }
   const std::optional<Job> earlier = readable_run_job(job.output.run_dir);
   const bool is_export = is_present(folder / "config.json") || is_present(folder / "adapter_config.json");
   return is_export && earlier && earlier->checkpoint.final_export_dir == folder;
+}
+
+// `writer` saved what is in the job's checkpoint folder. Its run folder may have been moved or renamed since.
+bool belongs_to_another_run(const Job& writer, const Job& job) {
+  if (is_same_folder(writer.output.run_dir, job.output.run_dir)) return false;
+  const auto saves_there = [&](const std::optional<Job>& stored) {
+    return stored && is_same_folder(stored->checkpoint.dir, job.checkpoint.dir);
+  };
+  if (saves_there(readable_run_job(writer.output.run_dir))) return true;
+  const std::optional<Job> stored = readable_run_job(job.output.run_dir);
+  const bool same_name = writer.name == job.name || (stored && writer.name == stored->name);
+  return !same_name && !saves_there(stored) && !is_within(job.checkpoint.dir, job.output.run_dir);
 }
 
 // Recipe key -> path.
@@ -79,13 +148,14 @@ std::vector<std::pair<std::string, std::string>> inputs_of(const Job& job) {
 // In the order of moving: if that is cut short, what remains is still a run that can be resumed or moved.
 std::vector<fs::path> earlier_files(const Job& job) {
   const fs::path run_dir = job.output.run_dir;
-  std::vector<fs::path> paths = {run_dir / kLogFolder, run_dir / kMetricsFile};
-  for (const fs::path& folder : {run_dir, fs::path(job.output.tensorboard_dir)}) {
+  std::vector<fs::path> paths = {run_dir / kMetricsFile};
+  for (const fs::path& folder : {run_dir / kLogFolder, run_dir, fs::path(job.output.tensorboard_dir)}) {
     if (!is_within(folder, run_dir)) continue;
     std::error_code absent;
     for (const auto& entry : fs::directory_iterator(folder, absent)) {
       const std::string name = entry.path().filename();
-      const bool ours = name.starts_with("events.out.tfevents.") || name == "trace.json";
+      const bool ours =
+          name.starts_with("events.out.tfevents.") || name == "trace.json" || is_our_log(entry.path());
       if (ours) paths.push_back(entry.path());
     }
   }
@@ -192,6 +262,10 @@ std::vector<fs::path> new_log_paths(const fs::path& run_dir, int64_t ranks) {
   return paths;
 }
 
+bool can_be_continued(const Job& job) {
+  return last_saved(job.checkpoint.dir).has_value();
+}
+
 bool holds_results(const Job& job) {
   const fs::path run_dir = job.output.run_dir;
   bool found = has_content(run_dir / kMetricsFile) || is_present(run_dir / kModelLink);
@@ -227,6 +301,40 @@ void check_nothing_is_overwritten(const Job& job, bool moving_aside) {
   }
 }
 
+void check_final_export_is_replaceable(const Job& job) {
+  std::vector<std::string> foreign;
+  find_foreign_files(job.checkpoint.final_export_dir, foreign);
+  if (foreign.empty()) return;
+  std::ranges::sort(foreign);
+  refuse(
+      "the export replaces all of {}, and would delete {}{}, which no export wrote. Move your files out, or "
+      "name a new folder "
+      "with exp_manager.export_full_model.final_export_dir",
+      display_path(job.checkpoint.final_export_dir), foreign[0],
+      foreign.size() > 1 ? fmt::format(" and {} more", foreign.size() - 1) : "");
+}
+
+void check_checkpoint_folder(const Job& job) {
+  const std::string folder = display_path(job.checkpoint.dir);
+  const std::optional<Manifest> saved = last_saved(job.checkpoint.dir);
+  if (saved && belongs_to_another_run(saved->job, job)) {
+    refuse(
+        "{} holds the checkpoints of another run, {}. Pick another exp_manager.checkpoint_dir; to start from "
+        "one of "
+        "them, also set exp_manager.resume_from_checkpoint",
+        folder, display_path(saved->job.output.run_dir));
+  }
+  const std::optional<Job> stored = readable_run_job(job.output.run_dir);
+  if (!stored || is_same_folder(stored->checkpoint.dir, job.checkpoint.dir)) return;
+  const std::optional<Manifest> left = last_saved(stored->checkpoint.dir);
+  if (!left || (saved && saved->progress.step >= left->progress.step)) return;
+  refuse(
+      "exp_manager.checkpoint_dir is {0}, but this run's checkpoints are in {1}. Set it back to {1}, move "
+      "what that "
+      "folder holds to {0}, or pick another run.name",
+      folder, display_path(stored->checkpoint.dir));
+}
+
 void check_can_move_aside(const Job& job) {
   for (const fs::path& path : earlier_files(job)) {
     for (const auto& [key, input] : inputs_of(job)) {
@@ -234,19 +342,6 @@ void check_can_move_aside(const Job& job) {
       refuse("{} is {}, a part of the earlier run, which would be moved aside. Pick another run.name", key,
              display_path(input));
     }
-  }
-  if (is_within(job.checkpoint.dir, job.output.run_dir)) return;
-  std::optional<FoundCheckpoint> checkpoint;
-  try {
-    checkpoint = newest_checkpoint(job.checkpoint.dir);
-  } catch (const InputError&) {
-    return;  // No run can use these.
-  }
-  if (!checkpoint) return;
-  const fs::path owner = checkpoint->manifest.job.output.run_dir;
-  if (!is_within(owner, job.output.run_dir) && is_present(owner / kJobFile)) {
-    refuse("{} holds the checkpoints of another run, {}. Pick another exp_manager.checkpoint_dir",
-           display_path(job.checkpoint.dir), display_path(owner));
   }
 }
 
@@ -264,8 +359,7 @@ fs::path move_aside(const Job& job, Changes& changes) {
   if (earlier) {
     earlier->output.run_dir = aside.run_dir();
     earlier->output.tensorboard_dir = moved(earlier->output.tensorboard_dir, run_dir, aside.run_dir());
-    const std::string& folder = earlier->checkpoint.dir;
-    if (is_within(folder, job.checkpoint.dir) && is_within(job.checkpoint.dir, folder)) {
+    if (is_same_folder(earlier->checkpoint.dir, job.checkpoint.dir)) {
       earlier->checkpoint.dir = aside.checkpoint_dir();
     }
   }

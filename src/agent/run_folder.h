@@ -38,13 +38,22 @@ Json last_metrics(const fs::path& run_dir);
 // New names for a launch's logs, by rank.
 std::vector<fs::path> new_log_paths(const fs::path& run_dir, int64_t ranks);
 
+// Whether an engine given `job` would find a checkpoint, or the record of a finish.
+bool can_be_continued(const Job& job);
+
 // Whether an earlier launch left metrics, checkpoints or models where `job` would write its own.
 bool holds_results(const Job& job);
 
 // Refuses if the run would replace files that it did not write.
 void check_nothing_is_overwritten(const Job& job, bool moving_aside);
 
-// Refuses if the earlier run cannot be moved aside: `job` reads from it, or the checkpoints are another's.
+// Refuses if final_export_dir, which the last export replaces whole, holds anything but an export's files.
+void check_final_export_is_replaceable(const Job& job);
+
+// Refuses if checkpoint.dir holds another run's checkpoints, or this run has left its own elsewhere.
+void check_checkpoint_folder(const Job& job);
+
+// Refuses if the earlier run cannot be moved aside, because `job` reads from it.
 void check_can_move_aside(const Job& job);
 
 // Moves what the earlier run wrote to a new run folder, and returns that. Other files stay where they are,

@@ -57,6 +57,9 @@ std::vector<std::string> engine_options(const Invocation& invocation, const Save
   if (invocation.has("--adapter") && invocation.has("--base")) {
     refuse("--base chooses what an adapter is merged into, and --adapter merges nothing");
   }
+  if (invocation.has("--adapter") && invocation.has("--dtype")) {
+    refuse("--dtype is for a whole model, and --adapter always writes fp32; leave one of them out");
+  }
   return options;
 }
 

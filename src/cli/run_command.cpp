@@ -7,6 +7,7 @@
 #include "cli/command.h"
 #include "cli/recipe_arguments.h"
 #include "cli/recipe_job.h"
+#include "recipe/parallel_spec.h"
 
 namespace braise {
 namespace {
@@ -14,6 +15,19 @@ namespace {
 bool gives_global_batch(const Json& configuration) {
   const Json::json_pointer key("/recipes/model/global_batch_size");
   return configuration.contains(key) && !configuration[key].is_null();
+}
+
+// One rank is left to the engine, which asks CUDA itself.
+void check_enough_gpus(const Job& job) {
+  const Accelerator accelerator = job.compute.accelerator;
+  if (accelerator == Accelerator::kCpu || job.parallel.devices == 1) return;
+  const int64_t gpus = visible_gpus();
+  if (job.parallel.devices <= gpus || (gpus == 0 && accelerator == Accelerator::kAuto)) return;
+  refuse(
+      "trainer.devices is {}, but the number of visible GPUs is {}; lower it, check CUDA_VISIBLE_DEVICES, or "
+      "set "
+      "trainer.accelerator=cpu",
+      job.parallel.devices, gpus);
 }
 
 void list_files(const std::vector<fs::path>& files, bool as_json) {
@@ -86,6 +100,7 @@ int run(const Invocation& invocation) {
     list_files(write_launch_files(launch), as_json);
     return 0;
   }
+  check_enough_gpus(launch.job);
   Json summary = train(launch);
   const bool stopped = summary["status"] == "stopped";
   if (as_json && stopped) print_message(headline(summary, launch));

@@ -174,7 +174,7 @@ constexpr Key kOptimizer[] = {
   {"optim.sched.name", words("CosineAnnealing|LinearAnnealingWithWarmUp"), "CosineAnnealing", "How the rate falls after the warm-up. The linear one falls to 0"},
   {"optim.sched.warmup_steps", kCountOrZero, "500", "Steps in which the rate climbs to its peak"},
   {"optim.sched.constant_steps", kCountOrZero, "0", "A tail at `min_lr`"},
-  {"optim.sched.min_lr", kNotNegative, "2e-5", "Where the cosine ends. Unset with `lr` below the default: `lr` / 10"},
+  {"optim.sched.min_lr", kNotNegative, "2e-5", "Where the cosine ends. Unset with `lr` at or below the default: `lr` / 10"},
 };
 
 constexpr Key kCompute[] = {

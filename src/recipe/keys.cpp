@@ -124,7 +124,7 @@ std::string describe_type(const Domain& domain) {
 constexpr std::string_view kReferenceHead = R"(# Recipe keys
 
 `braise config --keys` prints this page from the table that checks recipes. [Recipes](recipes.md) explains files and
-overrides. A key that is left out, null or empty has its default. Each key is in one of three classes:
+overrides. A key that is left out or null has its default. Each key is in one of three classes:
 
 - **honoured**: it does what its line says.
 - **no effect**: it is accepted, because upstream's recipes hold it, and cannot change the result.

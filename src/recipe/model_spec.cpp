@@ -50,6 +50,12 @@ bool attempt(Settings& settings, const std::string& key, const std::function<voi
   }
 }
 
+void refuse_run_folder(const fs::path& folder, const char* wanted_file, const char* link) {
+  std::error_code absent;
+  if (fs::exists(folder / wanted_file, absent) || !fs::exists(folder / "job.json", absent)) return;
+  refuse("it is a run's folder; name {}", (folder / link).string());
+}
+
 bool may_fetch(Settings& settings, const std::string& name) {
   std::error_code absent;
   return settings.problems().empty() || fs::exists(name, absent);
@@ -226,7 +232,8 @@ std::optional<LoraSpec> read_lora(Settings& settings, const Architecture& model,
   if (!settings.has("model.peft.peft_type")) {
     if (settings.is_wrong("model.peft.peft_type")) return std::nullopt;
     if (settings.has(start_key)) settings.reject(start_key, "needs model.peft.peft_type=lora or qlora_4bit");
-    if (settings.has("model.peft.rank") || settings.has("model.peft.target_modules")) {
+    const auto is_set = [&](const std::string& name) { return settings.has("model.peft." + name); };
+    if (std::ranges::any_of(std::array{"rank", "alpha", "dropout", "target_modules"}, is_set)) {
       settings.warn("model.peft.peft_type",
                     "is not set, so every weight trains and the other peft keys are not used");
     }
@@ -240,6 +247,7 @@ std::optional<LoraSpec> read_lora(Settings& settings, const Architecture& model,
                 .initial_adapter = absolute_path(settings.text(start_key))};
   if (lora.initial_adapter.empty() || !model_known || settings.is_wrong(start_key)) return lora;
   attempt(settings, start_key, [&] {
+    refuse_run_folder(lora.initial_adapter, "adapter_config.json", "adapter");
     const LoraSpec stored = read_adapter_config(lora.initial_adapter, model);
     if (!settings.has("model.peft.rank")) lora.rank = stored.rank;
     if (!settings.has("model.peft.alpha")) lora.alpha = stored.alpha;
@@ -264,6 +272,19 @@ void check_starting_point(Settings& settings) {
   }
 }
 
+void compare_tokenizers(Settings& settings, const std::string& tokenizer, const fs::path& model_folder) {
+  const fs::path own = model_folder / "tokenizer.json";
+  const fs::path given = fs::path(tokenizer) / "tokenizer.json";
+  if (!settings.has(kTokenizerKey) || !fs::is_regular_file(own)) return;
+  if (tokenizer != "bytes" &&
+      (!fs::is_regular_file(given) || MappedFile(given).bytes() == MappedFile(own).bytes()))
+    return;
+  settings.warn(kTokenizerKey,
+                "differs from the tokenizer of {}, so its ids may mean other things to the weights; {}=null "
+                "keeps the model's own",
+                settings.text(kModelKey), kTokenizerKey);
+}
+
 // The dimensions that the recipe leaves out. Nothing if they cannot be had.
 std::optional<Architecture> read_base(Settings& settings, const ModelSource& source, Job& job) {
   if (settings.is_wrong(kModelKey)) return std::nullopt;
@@ -275,6 +296,7 @@ std::optional<Architecture> read_base(Settings& settings, const ModelSource& sou
   } else {
     const std::string name = expand_home(job.model.source);
     const auto fetch = [&] {
+      refuse_run_folder(name, "config.json", "model");
       folder = source.model_folder(name, access_token(settings), false);
       job.model.config = read_json(folder / "config.json");
       base = architecture_from_config(job.model.config, (folder / "config.json").string());
@@ -283,6 +305,8 @@ std::optional<Architecture> read_base(Settings& settings, const ModelSource& sou
   }
   const std::optional<std::string> tokenizer = find_tokenizer(settings, source, folder);
   job.data.tokenizer = tokenizer.value_or("");
+  if (tokenizer && !folder.empty() && wants_weights(settings))
+    compare_tokenizers(settings, *tokenizer, folder);
   if (folder.empty() && !settings.has("model.vocab_size") && !job.data.tokenizer.empty()) {
     attempt(settings, kTokenizerKey, [&] {
       base.vocab = job.data.tokenizer == "bytes" ? kByteTokens : tokenizer_size(job.data.tokenizer);
@@ -304,6 +328,13 @@ bool read_model(Settings& settings, const ModelSource& source, Job& job) {
   const bool known = base && std::ranges::none_of(kDimensions, is_wrong) &&
                      (!wants_weights(settings) || compare_with_checkpoint(settings, model, *base));
   if (settings.has("model.peft.initial_adapter")) job.lora = read_lora(settings, model, known);
+  if (known && wants_weights(settings) && base->max_positions > 0 &&
+      job.data.row_length > base->max_positions) {
+    settings.warn("model.max_context_width",
+                  "is {0}, but {1} was made for {2} tokens; set model.max_context_width={2} unless you mean "
+                  "to extend it",
+                  job.data.row_length, job.model.source, base->max_positions);
+  }
   model.max_positions = std::max(model.max_positions, job.data.row_length);
   if (!known || !check_dimensions(settings, model)) return false;
   if (job.compute.fp8) check_fp8_widths(settings, model);

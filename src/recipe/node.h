@@ -27,7 +27,8 @@ struct Node {
   std::string origin;     // "my.yaml:12" or "override a.b=1"
   bool resolved = false;  // Any "${" in it is now plain text.
   bool secret = false;
-  bool broken = false;  // Its mistake has been reported.
+  bool respelled = false;  // A whole number that was not written as it prints: 2024_01_15, 010.
+  bool broken = false;     // Its mistake has been reported.
 
   static Node map(std::string origin);
   static Node from_json(const Json& value, const std::string& origin);

@@ -18,7 +18,7 @@ bool is_valid_key(const std::string& key) {
          std::ranges::none_of(names, &std::string::empty);
 }
 
-Json parse_value(std::string_view text) {
+Json parse_value(std::string_view text, std::vector<Json>& respelled) {
   if (text.find_first_not_of(" \t") == std::string_view::npos) return "";
   ValueParser parser(text);
   Json value = parser.element();
@@ -27,6 +27,7 @@ Json parse_value(std::string_view text) {
         "a comma makes a sweep, and Braise starts one run; write a list as [a,b], and text as \"key='a,b'\"");
   }
   if (!parser.at_end()) parser.refuse_next();
+  respelled = parser.respelled();
   return value;
 }
 
@@ -92,6 +93,11 @@ void remove(Node& root, const std::string& path, const Override& change, const C
   }
 }
 
+void mark_respelled(Node& node, const std::vector<Json>& numbers) {
+  node.respelled = node.scalar.is_number_integer() && std::ranges::count(numbers, node.scalar) > 0;
+  for (Node& child : node.children) mark_respelled(child, numbers);
+}
+
 void update(Node& root, const std::string& path, const Override& change) {
   Node* node = &root;
   std::string reached;
@@ -106,6 +112,7 @@ void update(Node& root, const std::string& path, const Override& change) {
     reached = join_path(reached, name);
   }
   Node value = Node::from_json(*change.value, change.origin);
+  mark_respelled(value, change.respelled);
   if (value.is_scalar()) {
     node->assign(std::move(value));
   } else {
@@ -131,7 +138,8 @@ Override parse_override(const std::string& word) {
     refuse("{}: the nesting passes the limit of {} levels", change.origin, kMaxRecipeDepth);
   }
   try {
-    if (equals < word.size()) change.value = parse_value(std::string_view(word).substr(equals + 1));
+    if (equals < word.size())
+      change.value = parse_value(std::string_view(word).substr(equals + 1), change.respelled);
   } catch (const InputError& error) {
     refuse("{}: {}", change.origin, error.what());
   }

@@ -15,6 +15,7 @@ struct Override {
   std::string key;  // A dotted path, or a group with an optional @package.
   std::optional<Json> value;
   std::string origin;
+  std::vector<Json> respelled;  // The numbers in `value` that Node::respelled holds for.
 };
 
 // Hydra's grammar. Refuses sweeps.

@@ -9,6 +9,13 @@ namespace {
 // A hybrid shard group that is not given a size stays within a usual node.
 constexpr int64_t kLargestHybridGroup = 8;
 
+int64_t read_devices(const Settings& settings) {
+  if (settings.value("trainer.devices") != "auto") return settings.integer("trainer.devices");
+  return settings.text("trainer.accelerator") == "cpu" ? 1 : std::max<int64_t>(1, visible_gpus());
+}
+
+}  // namespace
+
 // This program does not load CUDA, so it counts the driver's device files.
 int64_t visible_gpus() {
   constexpr std::string_view kPrefix = "nvidia";
@@ -27,14 +34,7 @@ int64_t visible_gpus() {
   return std::min<int64_t>(count, std::ranges::find(names, "-1") - names.begin());
 }
 
-int64_t read_devices(const Settings& settings) {
-  if (settings.value("trainer.devices") != "auto") return settings.integer("trainer.devices");
-  return settings.text("trainer.accelerator") == "cpu" ? 1 : std::max<int64_t>(1, visible_gpus());
-}
-
-}  // namespace
-
-ParallelSpec read_parallel(const Settings& settings) {
+ParallelSpec read_parallel(Settings& settings) {
   ParallelSpec layout{.nodes = settings.integer("trainer.num_nodes"),
                       .devices = read_devices(settings),
                       .pipeline = settings.integer("model.pipeline_model_parallel_degree"),
@@ -43,7 +43,13 @@ ParallelSpec read_parallel(const Settings& settings) {
                       .sequence_parallel = settings.flag("model.sequence_parallel"),
                       .prefetch = settings.flag("model.forward_prefetch")};
   const std::string strategy = settings.text("model.sharding_strategy");
-  if (strategy == "no_shard" && !settings.flag("model.distributed_optimizer")) return layout;
+  if (strategy == "no_shard" && !settings.flag("model.distributed_optimizer")) {
+    if (settings.has("model.shard_degree") && settings.integer("model.shard_degree") > 1) {
+      settings.warn("model.shard_degree",
+                    "is not used: under model.sharding_strategy=no_shard every rank keeps a whole copy");
+    }
+    return layout;
+  }
   if (strategy == "no_shard") layout.sharded = Sharded::kOptimizer;
   if (strategy == "shard_grad_op" || strategy == "_hybrid_shard_zero2") layout.sharded = Sharded::kGradients;
   const int64_t copies = std::max<int64_t>(1, layout.data() * layout.context);

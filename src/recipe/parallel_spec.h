@@ -5,8 +5,11 @@
 
 namespace braise {
 
+// On this machine, within CUDA_VISIBLE_DEVICES.
+int64_t visible_gpus();
+
 // The layout that the recipe asks for. It may still be impossible: see check_parallel().
-ParallelSpec read_parallel(const Settings& settings);
+ParallelSpec read_parallel(Settings& settings);
 
 // Needs the job's model.
 void check_parallel(Settings& settings, const Job& job);

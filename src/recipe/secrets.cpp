@@ -15,8 +15,8 @@ std::vector<std::string> words_of(std::string_view name) {
 }
 
 bool is_secret_word(const std::string& word) {
-  return std::ranges::any_of(std::array{"token", "secret", "password", "passwd", "passphrase", "credential",
-                                        "credentials", "apikey"},
+  return std::ranges::any_of(std::array{"token", "secret", "password", "passwd", "pwd", "passphrase",
+                                        "credential", "credentials", "apikey"},
                              [&](const char* ending) { return word.ends_with(ending); });
 }
 
@@ -29,13 +29,27 @@ bool is_secret_key(const std::string& parent, const std::string& key) {
          (parent == "git" && !nearest_word(key, {"token"}).empty());
 }
 
-// The "user:password" of a URL, or "".
-std::string url_credentials(const std::string& text) {
-  const size_t scheme = text.find("://");
-  if (scheme == std::string::npos) return "";
-  const size_t start = scheme + 3;
-  const size_t end = text.find_first_of("@/ ", start);
-  return end != std::string::npos && text[end] == '@' ? text.substr(start, end - start) : "";
+// The "user:password" of each URL, as views of `text`. A password may hold @ and /, so it ends at the last @.
+std::vector<std::string_view> url_credentials(std::string_view text) {
+  std::vector<std::string_view> found;
+  for (size_t at = text.find("://"); at != std::string_view::npos; at = text.find("://", at)) {
+    at += 3;
+    const std::string_view rest = text.substr(at, text.find_first_of(" \t\r\n", at) - at);
+    const size_t end = rest.rfind('@');
+    if (end != std::string_view::npos && end > 0) found.push_back(rest.substr(0, end));
+    at += rest.size();
+  }
+  return found;
+}
+
+std::string mask_urls(std::string_view text) {
+  std::string masked;
+  const char* copied = text.begin();
+  for (const std::string_view credentials : url_credentials(text)) {
+    masked.append(copied, credentials.begin()).append(kMask);
+    copied = credentials.end();
+  }
+  return masked.append(copied, text.end());
 }
 
 // Null, empty and the like say that there is no secret.
@@ -52,6 +66,7 @@ void mark(Node& node, bool secret) {
 }  // namespace
 
 bool is_secret_variable(std::string_view name) {
+  if (name == "PWD" || name == "OLDPWD") return false;  // The shell's working directories.
   return std::ranges::any_of(words_of(name), [](const std::string& word) {
     return is_secret_word(word) || word == "key" || word == "pass" || word == "pat" || word == "auth";
   });
@@ -89,7 +104,9 @@ void Secrets::add(const std::string& value) {
 
 void Secrets::collect(const Node& node) {
   if (node.secret && holds_value(node)) add(python_text(node.scalar));
-  if (node.is_text()) add(url_credentials(node.text()));
+  if (node.is_text()) {
+    for (const std::string_view credentials : url_credentials(node.text())) add(std::string(credentials));
+  }
   for (const Node& child : node.children) collect(child);
 }
 
@@ -99,7 +116,7 @@ std::string Secrets::mask(std::string text) const {
       text.replace(at, value.size(), kMask);
     }
   }
-  return text;
+  return mask_urls(text);
 }
 
 Json Secrets::masked_json(const Node& node) const {

@@ -100,6 +100,10 @@ std::string hint_for(const Node& node, const Domain& domain) {
   return nearest.empty() ? "" : fmt::format("; did you mean {}?", nearest);
 }
 
+bool is_textual(const Domain& domain) {
+  return domain.type == Type::kText || domain.type == Type::kTexts;
+}
+
 }  // namespace
 
 Settings::Settings(const Node& root, Problems& problems, std::vector<std::string>& warnings)
@@ -130,9 +134,8 @@ void Settings::check_block(const Node& block, const std::string& path) {
 void Settings::check_key(const Node& node, const std::string& path) {
   const std::string name = short_path(path);
   const Key& key = *find_key(path);
-  const bool empty = node.is_null() || (node.is_text() && node.text().empty()) ||
-                     (node.is_list() && node.children.empty() && key.domain.type == Type::kTexts);
-  if (empty) return;
+  if (node.is_null() || (node.is_list() && node.children.empty() && key.domain.type == Type::kTexts)) return;
+  if (node.is_text() && node.text().empty()) return check_empty(node, path);
   Json value = normalized(node.to_json(), key.domain);
   const bool may_be_secret =
       name == "model.hf_access_token" || key.effect == Effect::kNone || key.domain.type == Type::kAnything;
@@ -142,11 +145,31 @@ void Settings::check_key(const Node& node, const std::string& path) {
     reject(name, "must be given; add {}=...", name);
   } else if (!may_be_secret && any_node(node, [](const Node& inner) { return inner.secret; })) {
     reject(name, "interpolates a secret, which would then be written to the run's files");
+  } else if (is_textual(key.domain) && key.effect == Effect::kHonoured &&
+             any_node(node, [](const Node& inner) { return inner.respelled; })) {
+    reject(
+        name,
+        "is read as a number, which changes its spelling; put it in quotes, in an override as \"{}='...'\"",
+        name);
   } else if (value.is_null()) {
     reject(name, "is {}; it must be {}{}", shown_value(node), describe(key.domain),
            hint_for(node, key.domain));
   } else {
     values_[name] = std::move(value);
+  }
+}
+
+// An unset shell variable leaves a value empty.
+void Settings::check_empty(const Node& node, const std::string& path) {
+  const std::string name = short_path(path);
+  const Domain& domain = find_key(path)->domain;
+  const bool filled_in = node.origin.starts_with("override ") || node.resolved;
+  if (!is_textual(domain) && domain.type != Type::kAnything) {
+    reject(name, "is empty; give {}, or write null for the default", describe(domain));
+  } else if (name == "model.hf_model_name_or_path" && filled_in) {
+    reject(name, "is empty; name a model, or write null to start from random weights");
+  } else if (name == "model.data.val_dir" || name == "model.peft.initial_adapter") {
+    warn(name, "is empty, so it counts as unset; write null if you mean that");
   }
 }
 

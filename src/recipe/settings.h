@@ -55,6 +55,7 @@ class Settings {
   void add_problem(const std::string& key, const std::string& message);
   void check_block(const Node& block, const std::string& path);
   void check_key(const Node& node, const std::string& path);
+  void check_empty(const Node& node, const std::string& path);
 
   const Node& root_;
   Problems& problems_;

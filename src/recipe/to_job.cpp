@@ -158,7 +158,7 @@ Schedule read_schedule(Settings& settings, int64_t max_steps) {
       settings.reject(key, "is {}, but LinearAnnealingWithWarmUp falls to 0 and ends there; set {}=0",
                       settings.text(key), key);
     }
-  } else if (schedule.minimum > schedule.peak && !settings.has(minimum_key)) {
+  } else if (schedule.minimum >= schedule.peak && !settings.has(minimum_key)) {
     schedule.minimum = schedule.peak / 10;
   } else if (schedule.minimum > schedule.peak && !settings.is_wrong("model.optim.lr")) {
     settings.reject(minimum_key, "is {}, which is above model.optim.lr ({}); lower it", schedule.minimum,
@@ -250,6 +250,11 @@ std::string folder_or(const Settings& settings, const char* key, const std::stri
 OutputSpec read_output(Settings& settings) {
   OutputSpec output{.run_dir = absolute_path(settings.text("exp_manager.exp_dir")),
                     .log_every_steps = settings.integer("trainer.log_every_n_steps")};
+  if (folder_or(settings, "run.results_dir", output.run_dir) != output.run_dir) {
+    settings.warn("run.results_dir",
+                  "has no effect: the run's folder is {}. Set exp_manager.exp_dir to choose it",
+                  output.run_dir);
+  }
   if (settings.flag("exp_manager.create_tensorboard_logger")) {
     output.tensorboard_dir =
         folder_or(settings, "exp_manager.explicit_log_dir", output.run_dir + "/tensorboard");

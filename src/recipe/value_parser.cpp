@@ -148,7 +148,9 @@ Json ValueParser::word(bool is_key) {
   if (pieces == 0) refuse_next();
   if (pieces == 1 && first_interpolation && !is_key) return *first_interpolation;
   text.resize(length);
-  return plain ? override_scalar(text) : Json(text);
+  Json value = plain ? override_scalar(text) : Json(text);
+  if (value.is_number_integer() && python_text(value) != text) respelled_.push_back(value);
+  return value;
 }
 
 Json ValueParser::cast(const std::string& function) {

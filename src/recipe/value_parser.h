@@ -3,6 +3,7 @@
 #include <functional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "base/json.h"
 
@@ -27,6 +28,9 @@ class ValueParser {
   // Reads on until one of `stops`, with interpolations replaced.
   std::string name(std::string_view stops);
 
+  // The whole numbers read so far that were not written as they print.
+  const std::vector<Json>& respelled() const { return respelled_; }
+
   bool at_end() const { return at_ == text_.size(); }
   char peek() const { return at_end() ? '\0' : text_[at_]; }
   // These skip spaces first.
@@ -50,6 +54,7 @@ class ValueParser {
   Interpolate interpolate_;
   size_t at_ = 0;
   size_t depth_ = 0;
+  std::vector<Json> respelled_;
 };
 
 }  // namespace braise

@@ -79,6 +79,7 @@ class TreeBuilder final : public YAML::EventHandler {
     } else {
       try {
         node.scalar = typed(node.text(), tag);
+        node.respelled = node.scalar.is_number_integer() && python_text(node.scalar) != value;
       } catch (const InputError& error) {
         refuse("{}: {}", node.origin, error.what());
       }

@@ -238,6 +238,7 @@ def test_export_replaces_only_its_own_earlier_export(braise, tmp_path):
     assert "something other" in braise.refuses("export", "full", "--output", output)
     assert "not a folder" in braise.refuses("export", "full", "--output", output / "README.md")
     assert "no adapter" in braise.refuses("export", "full", "--adapter")
+    assert "always writes fp32" in braise.refuses("export", "lora", "--adapter", "--dtype", "bf16")
 
     dying = write_script(tmp_path / "engine", 'mkdir "$3"; touch "$3/half"; kill -KILL $$')
     braise("export", "full", "--output", tmp_path / "a" / "b", status=1, env={"BRAISE_ENGINE": str(dying)})

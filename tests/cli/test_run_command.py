@@ -309,18 +309,95 @@ def test_files_of_others_are_not_replaced(braise, tmp_path):
     (tmp_path / "model").mkdir()
     assert "Braise did not write" in refuses_without_a_trace(braise, *RUN, "exp_manager.exp_dir=.")
 
-    braise(*RUN, "exp_manager.checkpoint_dir=saves")
-    second = (*RUN, "exp_manager.checkpoint_dir=saves", "run.name=second", "--fresh")
-    assert "checkpoints of another run" in refuses_without_a_trace(braise, *second)
+
+def test_fresh_leaves_the_user_s_logs(braise, tmp_path):
+    logs = tmp_path / "project" / "logs"
+    logs.mkdir(parents=True)
+    mine = [logs / "server.log", logs / "20240115-120000.log"]
+    for path in mine:
+        path.write_text("mine")
+    for extra in ([], ["--fresh"]):
+        braise(*RUN, "exp_manager.exp_dir=project", *extra)
+    assert [path.read_text() for path in mine] == ["mine", "mine"]
+    assert len(list(logs.iterdir())) == 3
+    assert len(list(tmp_path.glob("project.earlier-*/logs/*"))) == 1
+
+
+def test_a_longer_run_spares_what_was_added_to_its_export(braise, tmp_path):
+    words = (*RUN, f"{FINAL_EXPORT}=final")
+    braise(*words)
+    (tmp_path / "final" / "README.md").write_text("mine")
+    (tmp_path / "final" / ".git").mkdir()
+    message = refuses_without_a_trace(braise, *words, "trainer.max_steps=4")
+    assert "would delete final/.git and 1 more" in message
+    (tmp_path / "final" / "README.md").unlink()
+    (tmp_path / "final" / ".git").rmdir()
+    assert braise.json(*words, "trainer.max_steps=4")["step"] == 4
+
+
+def test_checkpoints_belong_to_one_run_wherever_it_moves(braise, run_dir):
+    words = (*RUN, "exp_manager.checkpoint_dir=saves")
+    braise(*words)
+    for extra in (["run.name=second"], ["run.name=second", "--fresh"], ["base_results_dir=other"]):
+        assert "checkpoints of another run" in refuses_without_a_trace(braise, *words, *extra)
+
+    renamed = run_dir.rename(run_dir.with_name("renamed"))
+    assert "checkpoints of another run" in refuses_without_a_trace(braise, *words, "run.name=second")
+    braise(*words, "run.name=renamed", "trainer.max_steps=4")
+    assert steps(renamed) == [1, 2, 3, 4]
+
+
+def test_a_run_does_not_leave_its_checkpoints_behind(braise, finished, tmp_path, run_dir):
+    words = (*RUN, "exp_manager.checkpoint_dir=saves", "trainer.max_steps=4")
+    for extra in ([], ["--fresh"]):
+        assert "are in results/tiny/checkpoints" in refuses_without_a_trace(braise, *words, *extra)
+    (run_dir / "checkpoints").rename(tmp_path / "saves")
+    assert "Resuming after step 3" in braise(*words).stderr
+
+
+def test_another_base_of_the_same_name_is_refused(braise):
+    for seed, name in enumerate("ab"):
+        braise(*RUN, f"run.name={name}", f"model.seed={seed}")
+    first, second = (f"model.hf_model_name_or_path=results/{name}/model" for name in "ab")
+    braise(*RUN, first)
+    for extra in ([], ["trainer.max_steps=4"]):
+        assert "model.hf_model_name_or_path" in refuses_without_a_trace(braise, *RUN, second, *extra)
+    assert braise.json(*RUN, first)["status"] == "already_finished"
+
+    assert "name results/a/model" in braise.refuses(*RUN, "model.hf_model_name_or_path=results/a")
+    adapter = ("model.peft.peft_type=lora", "model.peft.initial_adapter=results/b")
+    assert "results/b/adapter" in braise.refuses(*RUN, first, *adapter)
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("trainer.max_epochs=1", "trainer.max_steps ends this run after 3 of the"),
+        ("trainer.max_steps=-1 model.optim.sched.warmup_steps=500", "inside the warm-up"),
+        ("trainer.max_steps=-1 model.global_batch_size=100", "model.data.packing=false"),
+        ("model.optim.sched.constant_steps=3", "no decay"),
+        ("model.optim.sched.warmup_steps=2 model.lr_decay_iters=2", "no decay"),
+    ],
+)
+def test_step_counts_that_surprise_earn_a_warning(braise, words, expected):
+    assert "warning" not in braise(*RUN, "--dry-run").stderr
+    assert expected in braise(*RUN, "--dry-run", *words.split()).stderr
+
+
+def test_more_ranks_than_gpus_start_nothing(braise):
+    words = (*RUN, "trainer.accelerator=gpu", "trainer.devices=2")
+    env = {"CUDA_VISIBLE_DEVICES": "0", "BRAISE_ENGINE": "absent"}
+    assert "visible GPUs" in refuses_without_a_trace(braise, *words, env=env)
+    assert braise.json(*words, "--dry-run", env=env)["files"]
 
 
 def test_dry_run_starts_nothing_and_leaves_a_run_alone(braise, finished, run_dir):
     before = snapshot(run_dir)
-    files = braise.json(*RUN, "--dry-run", "--fresh", "model.seed=7", env={"BRAISE_ENGINE": "absent"})[
-        "files"
-    ]
+    for word in ("--fresh", "exp_manager.resume_if_exists=false"):
+        assert f"in spite of {word}" in refuses_without_a_trace(braise, *RUN, "--dry-run", word)
+    files = braise.json(*RUN, "--dry-run", "trainer.max_steps=7", env={"BRAISE_ENGINE": "absent"})["files"]
     assert files == [str(run_dir / "dry-run" / name) for name in ("job.json", "resolved-recipe.yaml")]
-    assert json.loads((run_dir / "dry-run" / "job.json").read_text())["seed"] == 7
+    assert json.loads((run_dir / "dry-run" / "job.json").read_text())["max_steps"] == 7
     shutil.rmtree(run_dir / "dry-run")
     assert snapshot(run_dir) == before
 

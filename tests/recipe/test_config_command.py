@@ -227,6 +227,11 @@ def test_config_warns_of_what_run_would_refuse(braise, write):
         (f"model: {{hf_access_token: [{SECRET}]}}\n", [], 0),
         ("name: ${env_vars}", [f"env_vars.WANDB_API_KEY={SECRET}", f"git.token={SECRET}x"], 0),
         ("{}", [f"git.repo_url_or_path=https://me:{SECRET}@host.invalid/x"], 0),
+        ("{}", ["env_vars.HTTP_PROXY=http://u:p@Marker@host.invalid"], 0),
+        ("{}", ["env_vars.DATABASE=postgres://u:Marker/e5@host.invalid/x"], 0),
+        ("name: see a://b, a://Marker@host.invalid and a://Marker/@host.invalid", [], 0),
+        ("{}", ["env_vars.MYSQL_PWD=Marker"], 0),
+        ("{}", ["envvars.DATABASE=postgres://u:Marker/e5@host.invalid/x"], 2),
         (f"model:\n  hf_access_token: '${{{SECRET}}}'\n", [], 2),
         (f"model:\n  hf_access_token: {SECRET}\n  seed: ${{${{.hf_access_token}}}}\n", [], 2),
         (f"model:\n  hf_access_token: {SECRET}\n bad\n", [], 2),
@@ -249,6 +254,8 @@ def test_secrets_are_masked(braise, write, text, words, status):
 def test_a_short_secret_is_masked_and_look_alikes_are_not(braise, write):
     name = write("name: x${git.token}\nmodel: {global_token_shuffle: true, data: {tokenizer_name: bytes}}\n")
     config = braise.json("config", name, "git.token=abc", "env_vars.TOKENIZERS_PARALLELISM=no")
+    shell = braise.json("config", name, "base_results_dir=${oc.env:PWD}/runs", env={"PWD": "/home/project"})
+    assert shell["base_results_dir"] == "/home/project/runs"
     assert config["git"]["token"] == config["recipes"]["name"] == "********"
     assert config["env_vars"]["TOKENIZERS_PARALLELISM"] == "no"
     assert config["recipes"]["model"] == {"global_token_shuffle": True, "data": {"tokenizer_name": "bytes"}}

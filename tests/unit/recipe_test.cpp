@@ -187,6 +187,9 @@ const std::vector<Mapping>& mappings() {
       {"model.grad_clip=0", "/optimizer/clip_norm", 0},
       {"trainer.gradient_clip_val=0.5", "/optimizer/clip_norm", 0.5},
       {"model.optim.lr=1e-3", "/schedule/minimum", 2e-5},
+      {"model.optim.lr=2e-5", "/schedule/minimum", 2e-5 / 10},
+      {"run.name='2024_01_15' model.seed=1_000", "/name", "2024_01_15"},
+      {"model.hf_access_token= model.optim.lr=null", "/schedule/peak", 2e-4},
       {"model.optim.lr=1e-5", "/schedule/minimum", 1e-5 / 10},
       {"model.optim.sched.name=LinearAnnealingWithWarmUp", "/schedule/minimum", 0},
       {"model.optim.sched.warmup_steps=4", "/schedule/warmup_steps", 4},
@@ -287,6 +290,14 @@ TEST_F(Recipe, WrongValuesAreRefusedByName) {
            {"trainer.devices=3 model.tensor_model_parallel_degree=3", "a layout that works here"},
            {"run.name=../up", "names the run's folder"},
            {"run.name=1.10", "put it in quotes"},
+           {"run.name=2024_01_15", "changes its spelling; put it in quotes"},
+           {"model.data.train_dir=[train.txt,2024_01]", "changes its spelling"},
+           {"model.optim.lr=", "write null for the default"},
+           {"trainer.max_steps=", "write null for the default"},
+           {"model.data.shuffle=", "write null for the default"},
+           {"model.peft.peft_type=", "write null for the default"},
+           {"model.hf_model_name_or_path=", "is empty; name a model"},
+           {"model.hf_model_name_or_path=${oc.env:BRAISE_UNSET,''}", "is empty; name a model"},
            {"run.trace_last_step=3", "run.trace_first_step"},
            {"git.token=abc run.name=${git.token}", "interpolates a secret"},
            {"env_vars.A=[1]", "one value"},
@@ -345,8 +356,39 @@ TEST_F(Recipe, SurprisesEarnWarnings) {
   EXPECT_TRUE(mentions(warnings("small.yaml", {}), "ends before the rate reaches"));
   EXPECT_TRUE(
       mentions(warnings("fine-tuning/sft", tuning({"model.rope_theta=10000"})), "differs from the config"));
+  for (const auto& [words, expected] : std::vector<std::pair<const char*, const char*>>{
+           {"model.data.val_dir=", "val_dir is empty"},
+           {"model.peft.alpha=8", "peft_type is not set"},
+           {"model.peft.dropout=0", "peft_type is not set"},
+           {"model.sharding_strategy=no_shard trainer.devices=2 model.shard_degree=2",
+            "shard_degree is not used"},
+           {"run.results_dir=elsewhere", "Set exp_manager.exp_dir"},
+           {"model.max_context_width=4097", "was made for 4096 tokens"}}) {
+    EXPECT_TRUE(mentions(warnings("fine-tuning/sft", tuning(split(words, ' '))), expected)) << words;
+  }
+  EXPECT_EQ(warnings("quickstart", {"run.results_dir=${base_results_dir}/${.name}", "run.name=n"}), "");
   EXPECT_EQ(warnings("quickstart", {}), "");
   EXPECT_EQ(warnings("fine-tuning/qlora", tuning({})), "");
+}
+
+TEST_F(Recipe, TrainedWeightsKeepTheirTokenizerAndLength) {
+  fs::create_directory("other");
+  for (const char* file : {"llama/tokenizer.json", "other/tokenizer.json"}) write_file(file, "{}");
+  const Words other = tuning({"model.data.tokenizer_name=other"});
+  EXPECT_EQ(warnings("fine-tuning/sft", other), "");
+  write_file("other/tokenizer.json", R"({"model": {}})");
+  EXPECT_TRUE(mentions(warnings("fine-tuning/sft", other), "differs from the tokenizer of hub/llama"));
+
+  Json config = read_json("llama/config.json");
+  config["max_position_embeddings"] = 512;
+  write_json("llama/config.json", config);
+  EXPECT_TRUE(mentions(warnings("fine-tuning/sft", tuning({})), "is 1024, but hub/llama was made for 512"));
+  EXPECT_EQ(warnings("training/pretrain", other), "");
+}
+
+TEST_F(Recipe, AFileCannotRespellAName) {
+  write_file("dated.yaml", std::string(kSmall) + "run: {name: 010}\n");
+  EXPECT_TRUE(mentions(refusal("dated.yaml", {}), "dated.yaml:8: run.name is read as a number"));
 }
 
 TEST_F(Recipe, TheModelGivesWhatTheRecipeLeavesOut) {
