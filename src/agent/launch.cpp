@@ -127,12 +127,13 @@ class Preparation {
  public:
   explicit Preparation(Launch& launch)
       : history_(read_history(launch)), cache_lock_(launch.cache_dir, FolderLock::Mode::kShared) {
-    if (!history_.move_aside) check_final_export_is_replaceable(launch.job);
     Job& job = launch.job;
-    agree_with_history(launch, history_);
+    if (!history_.move_aside) check_final_export_is_replaceable(job);
     if (!job.model.weights_dir.empty()) check_model_weights(job.model.weights_dir, job.model.architecture);
     if (job.lora && !job.lora->initial_adapter.empty())
       check_adapter(*job.lora, job.model.architecture, job.model.weights_dir);
+    fingerprint_starting_weights(job);
+    agree_with_history(launch, history_);
 
     changes_.on_undo(
         [this, &launch, before = cache_entries(launch.cache_dir)] { forget_data(launch, before); });
