@@ -439,7 +439,7 @@ TEST_F(Recipe, AnInitialAdapterGivesWhatTheRecipeLeavesOut) {
             std::tuple(32, true, Words{"q_proj", "v_proj"}));
 
   fs::create_directory("adapter");
-  write_adapter_config("adapter", {.rank = 4, .alpha = 12, .targets = {"k_proj"}}, "hub/llama");
+  write_adapter_config("adapter", {.rank = 4, .alpha = 12, .targets = {"k_proj"}}, {.source = "hub/llama"});
   SafetensorsWriter tensors("adapter/adapter_model.safetensors",
                             {{.name = "base_model.model.model.layers.0.self_attn.k_proj.lora_A.weight",
                               .dtype = "F32",
