@@ -21,7 +21,7 @@ import trl
 BRAISE = Path(os.environ.get("BRAISE_BIN", Path(__file__).resolve().parents[1] / "build" / "bin")) / "braise"
 METHODS = ["sft", "lora", "qlora"]
 ROW_LENGTH = 1024
-PROBE_EXAMPLES = 15
+PROBE_EXAMPLES = 10
 
 # Each takes about one row's worth of examples a step, as Braise does. The fastest on a probe is compared.
 TRL_SETTINGS: dict[str, dict[str, Any]] = {
@@ -114,8 +114,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with GSM8K's train.jsonl and test.jsonl")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--train-examples", type=int, default=100)
-    parser.add_argument("--test-examples", type=int, default=40)
+    parser.add_argument("--train-examples", type=int, default=64)
+    parser.add_argument("--test-examples", type=int, default=24)
     parser.add_argument("--only", nargs="+", choices=[*METHODS, "trl"], default=[*METHODS, "trl"])
     options = parser.parse_args()
     train = read_lines(options.data / "train.jsonl")[: options.train_examples]

@@ -29,7 +29,6 @@ constexpr auto kFixedFields = std::to_array<FixedField>({
     {"/model/architecture/rope_scaling", "model.rope_scaling"},
     {"/model/architecture/tied_embeddings", "model.tie_word_embeddings"},
     {"/model/architecture/init_std", "model.initializer_range"},
-    {"/model/config/pad_token_id", "the model's pad_token_id"},
     {"/lora/rank", "model.peft.rank"},
     {"/lora/alpha", "model.peft.alpha"},
     {"/lora/dropout", "model.peft.dropout"},

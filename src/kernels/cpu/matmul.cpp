@@ -16,9 +16,10 @@ HWY_BEFORE_NAMESPACE();
 namespace braise::cpu::HWY_NAMESPACE {
 namespace {
 
-// A packed block of `b` takes about half of a 512 KiB L2 cache.
-constexpr int64_t kMaxDepth = 320;
-constexpr int64_t kBlockValues = 1 << 16;
+// A packed block of `b` takes five eighths of a 512 KiB L2 cache. Each step of depth revisits the result,
+// which is slow when that is wide, so blocks are deep.
+constexpr int64_t kMaxDepth = 576;
+constexpr int64_t kBlockValues = 80 << 10;
 // Bounds the fp32 sums of a task whose result is bf16.
 constexpr int64_t kMaxTaskRows = 2048;
 // A transposed `a` is packed this many rows at a time, so that whole cache lines of it are used.
@@ -45,7 +46,7 @@ HWY_NOINLINE void multiply_strip(const Product& product, int64_t first_row) {
 #pragma GCC unroll 8
       for (int v = 0; v < kTileVectors; ++v) sums[row][v] = splat(0);
     }
-#pragma GCC unroll 2
+#pragma GCC unroll 4
     for (int64_t left = product.depth; left > 0; --left, a += a_depth_stride, b += b_depth_stride) {
 #pragma GCC unroll 8
       for (int row = 0; row < kRows; ++row) {
@@ -117,6 +118,10 @@ void pack_b(float* panels, const Matrix& b, float* staging) {
   for (int64_t first = 0; first < b.columns; first += kTileColumns) {
     for (int64_t i = 0; i < kTileColumns; ++i) {
       const bool inside = first + i < b.columns;
+      // Weights come from memory, in rows too short for the hardware's prefetcher.
+      const Values later = source.row(std::min(first + i + 4, b.columns - 1));
+      for (int64_t k = 0; k < b.rows; k += kLineFloats)
+        hwy::Prefetch(static_cast<const char*>((later + k).data));
       widen(staging + i * padded, source.row(inside ? first + i : first), inside ? b.rows : 0, padded);
     }
     transpose(panels + first / kTileColumns * panel_stride(b.rows, kTileColumns), kTileColumns, staging,
