@@ -21,10 +21,12 @@ def save_model(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
 def best_mm_rate() -> dict[str, Any]:
     """The fastest single fp32 product, in FLOP/s, over large shapes and the three layouts of training."""
     best = 0.0
-    for m, n, k in [(1024, 3072, 576), (1024, 576, 1536), (1024, 1024, 1024), (2048, 2048, 2048)]:
+    for m, n, k in [(1024, 3072, 576), (1024, 576, 3072), (1024, 1024, 1024), (2048, 2048, 2048)] * 2:
         a, b, out = torch.randn(m, k), torch.randn(k, n), torch.empty(m, n)
         for left, right in [(a, b), (a, b.T.contiguous().T), (a.T.contiguous().T, b)]:
-            for _ in range(5):
+            # Half a second each: an idle machine takes a while to reach its speed.
+            deadline = time.perf_counter() + 0.5
+            while time.perf_counter() < deadline:
                 began = time.perf_counter()
                 torch.mm(left, right, out=out)
                 best = max(best, 2 * m * n * k / (time.perf_counter() - began))

@@ -7,7 +7,7 @@ namespace {
 
 // Each chunk reads the output matrix three times and rewrites its gradient, so chunks are as large as memory
 // allows.
-constexpr int64_t kCpuChunkBytes = int64_t{128} << 20;
+constexpr int64_t kCpuChunkBytes = int64_t{256} << 20;
 constexpr int64_t kGpuChunkBytes = int64_t{1} << 30;
 constexpr int64_t kGemmTile = 128;
 

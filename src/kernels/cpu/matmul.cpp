@@ -48,6 +48,7 @@ HWY_NOINLINE void multiply_strip(const Product& product, int64_t first_row) {
     }
 #pragma GCC unroll 4
     for (int64_t left = product.depth; left > 0; --left, a += a_depth_stride, b += b_depth_stride) {
+      hwy::Prefetch(b + 8 * kTileColumns);
 #pragma GCC unroll 8
       for (int row = 0; row < kRows; ++row) {
         const Vector factor = splat(a[row * a_row_stride]);
