@@ -4,7 +4,8 @@ find_package(utf8proc REQUIRED)
 
 braise_library(text PCH core
   SOURCES bpe.cpp chat.cpp pattern.cpp pipeline.cpp text_files.cpp text_model.cpp tokenizer.cpp tokenizer_file.cpp
-          unicode.cpp jinja/filters.cpp jinja/operators.cpp jinja/syntax.cpp jinja/template.cpp jinja/value.cpp
+          unicode.cpp jinja/filters.cpp jinja/lexer.cpp jinja/operators.cpp
+          jinja/syntax.cpp jinja/template.cpp jinja/value.cpp
   USES braise_base ${PCRE2_LIBRARY} utf8proc::utf8proc)
 target_include_directories(braise_text SYSTEM PRIVATE ${PCRE2_INCLUDE_DIR})
 
