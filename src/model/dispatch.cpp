@@ -2,6 +2,8 @@
 
 #include <ATen/ATen.h>
 
+#include "base/activity.h"
+
 namespace braise {
 namespace {
 
@@ -37,7 +39,11 @@ Dispatch::Dispatch(const Tensor& chosen, int64_t experts, const Group& group, Te
     ends_ = starts.narrow(0, 1, experts).to(at::kInt);
     return;
   }
-  if (!counts_.defined()) counts_ = group.all_gather(starts.diff().unsqueeze(0)).cpu();
+  if (!counts_.defined()) {
+    // A GPU's host waits here for all members, and must not be taken for the one that holds them up.
+    const Activity waiting("the experts' counts", Activity::Kind::kWaiting);
+    counts_ = group.all_gather(starts.diff().unsqueeze(0)).cpu();
+  }
   const int64_t own_experts = experts / group.size();
   arriving_ = counts_.narrow(1, group.index() * own_experts, own_experts);
   sent_ = as_vector(counts_[group.index()].view({group.size(), own_experts}).sum(1));

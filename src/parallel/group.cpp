@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 
+#include <cstdlib>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "base/activity.h"
@@ -16,14 +17,20 @@ auto with_peers(const Action& action) {
   } catch (const c10::OutOfMemoryError&) {
     throw;
   } catch (const c10::Error& error) {
+    if (is_own_fault(error.what_without_backtrace())) throw;
     throw PeerLost(fmt::format("lost contact with another rank: {}", error.what_without_backtrace()));
   } catch (const std::runtime_error& error) {
+    if (is_own_fault(error.what())) throw;
     throw PeerLost(fmt::format("lost contact with another rank: {}", error.what()));
   }
 }
 
 template <typename Start>
 Pending started(const char* operation, std::vector<Tensor> tensors, const Start& start) {
+  // NCCL refuses these, and Gloo only sometimes.
+  for (const Tensor& tensor : tensors)
+    TORCH_CHECK(tensor.is_contiguous(), "internal error: a tensor given to ", operation,
+                " is not contiguous");
   const c10::intrusive_ptr<c10d::Work> work = with_peers([&] { return start(tensors); });
   return Pending([operation, work, tensors] {
     const Activity waiting(operation, Activity::Kind::kWaiting);
@@ -34,6 +41,32 @@ Pending started(const char* operation, std::vector<Tensor> tensors, const Start&
 Tensor part_of(const Tensor& whole, int64_t parts, int64_t index) {
   const int64_t rows = whole.size(0) / parts;
   return whole.narrow(0, index * rows, rows);
+}
+
+// Overwrites `part`.
+Pending start_device_reduce_scatter(c10d::Backend& backend, const Tensor& part, const Tensor& whole) {
+  return started("reduce-scatter", {part, whole},
+                 [&](std::vector<Tensor>& both) { return backend._reduce_scatter_base(both[0], both[1]); });
+}
+
+int64_t total_bytes(const std::vector<Tensor>& tensors) {
+  int64_t bytes = 0;
+  for (const Tensor& tensor : tensors) bytes += static_cast<int64_t>(tensor.nbytes());
+  return bytes;
+}
+
+// Gloo delivers a batch of messages that the peer does not mirror. With BRAISE_POISON set, as in tests, it is
+// held to NCCL's rule.
+void check_mirrored(const Group& group, int64_t sent_bytes, int64_t received_bytes, int64_t peer) {
+  static const bool strict = std::getenv("BRAISE_POISON") != nullptr;
+  if (!strict) return;
+  const Tensor own = at::tensor({sent_bytes, received_bytes}, at::kLong);
+  const Tensor theirs = at::empty_like(own);
+  Pending sending = group.start_send(own, peer);
+  group.start_receive_(theirs, peer).wait();
+  sending.wait();
+  TORCH_CHECK(theirs.flip(0).equal(own), "internal error: members ", group.index(), " and ", peer,
+              " of a group do not mirror each other's messages");
 }
 
 }  // namespace
@@ -83,9 +116,7 @@ Pending Group::start_reduce_scatter_(const Tensor& part, const Tensor& whole) co
   std::vector<Pending> messages;
   if (backend_ && !whole.is_cpu()) {
     terms.push_back(at::empty_like(part));
-    messages.push_back(started("reduce-scatter", {terms[0], whole}, [&](std::vector<Tensor>& both) {
-      return backend_->_reduce_scatter_base(both[0], both[1]);
-    }));
+    messages.push_back(start_device_reduce_scatter(*backend_, terms[0], whole));
   } else {
     // Gloo's own is an all-reduce, which sends twice the bytes.
     terms.push_back(part_of(whole, size_, index_));
@@ -107,9 +138,7 @@ Tensor Group::reduce_scatter(const Tensor& whole) const {
   if (!backend_) return whole;
   Tensor part = at::empty_like(part_of(whole, size_, index_));
   if (!whole.is_cpu()) {
-    started("reduce-scatter", {part, whole}, [&](std::vector<Tensor>& both) {
-      return backend_->_reduce_scatter_base(both[0], both[1]);
-    }).wait();
+    start_device_reduce_scatter(*backend_, part, whole).wait();
     return part;
   }
   const Tensor sum = at::zeros(part.sizes(), at::kFloat);
@@ -141,16 +170,21 @@ void Group::broadcast_(const Tensor& values, int64_t root) const {
 void Group::send_and_receive_(const std::vector<Tensor>& outgoing, const std::vector<Tensor>& incoming,
                               int64_t peer) const {
   if (outgoing.empty() && incoming.empty()) return;
-  // Within a batch, only the whole can be waited for.
-  const bool batched = !(outgoing.empty() ? incoming : outgoing).front().is_cpu();
-  if (batched) backend_->startCoalescing();
+  const bool on_host = (outgoing.empty() ? incoming : outgoing).front().is_cpu();
+  if (on_host) {
+    check_mirrored(*this, total_bytes(outgoing), total_bytes(incoming), peer);
+  } else {
+    backend_->startCoalescing();
+  }
   std::vector<Pending> messages;
   messages.reserve(outgoing.size() + incoming.size());
   for (const Tensor& values : outgoing) messages.push_back(start_send(values, peer));
   for (const Tensor& values : incoming) messages.push_back(start_receive_(values, peer));
-  if (batched)
+  // The messages of NCCL's batch have no handles of their own: only the whole can be waited for.
+  if (!on_host) {
     messages = {
         started("a pipeline message", {}, [&](std::vector<Tensor>&) { return backend_->endCoalescing(); })};
+  }
   for (Pending& message : messages) message.wait();
 }
 

@@ -35,7 +35,10 @@ enum class Reduction { kSum, kMax };
 
 // Ranks that run collectives together, on contiguous tensors that are joined or split along their first axis.
 // A group of one does nothing and copies nothing, so one device needs no code of its own. Failures throw
-// PeerLost.
+// PeerLost, unless they are this rank's own.
+//
+// A GPU may run the operations of different groups one at a time, in the order in which they were started. So
+// the ranks' orders must fit together even if every start waited for all members.
 class Group {
  public:
   Group() = default;
@@ -62,8 +65,9 @@ class Group {
 
   void broadcast_(const Tensor& values, int64_t root) const;
 
-  // Sends and receives as one operation, which the peer mirrors. Two messages that cross must go this way:
-  // NCCL does not promise that a send and a receive posted apart can both make progress.
+  // Sends and receives as one operation. Two messages that cross must go this way: NCCL does not promise that
+  // a send and a receive posted apart can both make progress. The peer must mirror it in one call, since NCCL
+  // may hold a send back until a receive beside it has its answer.
   void send_and_receive_(const std::vector<Tensor>& outgoing, const std::vector<Tensor>& incoming,
                          int64_t peer) const;
 

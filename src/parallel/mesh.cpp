@@ -2,6 +2,8 @@
 
 #include <ATen/ATen.h>
 
+#include "base/activity.h"
+
 namespace braise {
 
 Mesh::Mesh(const Job& job, const LaunchEnvironment& launch, at::Device device)
@@ -41,12 +43,28 @@ Mesh::Mesh(const Job& job, const LaunchEnvironment& launch, at::Device device)
     tied_ends = rendezvous_->join(fmt::format("tied/{}", launch.rank % stage_ranks), is_last_stage() ? 1 : 0,
                                   2, device);
   }
-  // NCCL connects at a group's first use, which needs all its members, and memory that the model will have
-  // taken.
+  connect(device);
+}
+
+// NCCL connects a group, each of its algorithms and each pair that trades messages at their first use. That
+// stops the host until the others have come, and needs device memory that the model will have taken.
+void Mesh::connect(at::Device device) const {
+  const Activity waiting("connecting the groups", Activity::Kind::kWaiting);
+  const auto zeros = [&](int64_t count) { return at::zeros({count}, device); };
   for (const Group* group : {&world, &stage, &tensor, &kv_copies, &context, &shard, &replica, &expert,
                              &expert_shard, &expert_replica, &pipeline, &tied_ends}) {
-    group->all_reduce_(at::zeros({1}, device));
+    group->all_reduce_(zeros(1));
   }
+  // Large messages take other algorithms than small ones.
+  const int64_t many = device.is_cpu() ? 1 : int64_t{1} << 24;
+  for (const Group* group : {&tensor, &replica, &expert_replica, &tied_ends}) group->all_reduce_(zeros(many));
+  for (const Group* group : {&tensor, &context, &shard, &expert_shard})
+    group->reduce_scatter(group->all_gather(zeros(std::max<int64_t>(1, many / group->size()))));
+
+  const std::vector<int64_t> one_each(expert.size(), 1);
+  expert.all_to_all(zeros(expert.size()), one_each, one_each);
+  if (!is_first_stage()) pipeline.send_and_receive_({zeros(1)}, {zeros(1)}, place.pipeline - 1);
+  if (!is_last_stage()) pipeline.send_and_receive_({zeros(1)}, {zeros(1)}, place.pipeline + 1);
 }
 
 // A stale job.json or another copy of the data on one node would otherwise train wrongly and report nothing.

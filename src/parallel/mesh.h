@@ -46,6 +46,7 @@ class Mesh : public HostPeers {
 
  private:
   void check_same_job(const Job& job) const;
+  void connect(at::Device device) const;
 
   std::unique_ptr<Rendezvous> rendezvous_;
 };

@@ -141,6 +141,7 @@ Group Rendezvous::join(const std::string& name, int64_t index, int64_t size, at:
 #ifdef BRAISE_NCCL
   auto options = c10d::ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
   options->timeout = longest_wait();
+  options->group_name = name;  // For the watchdog's messages.
   return group_of(c10::make_intrusive<c10d::ProcessGroupNCCL>(store, index, size, options));
 #else
   refuse("this build has no NCCL, so it trains on one GPU only; install NCCL's header and build again");

@@ -1,5 +1,6 @@
 #include "train/hardware.h"
 
+#include <ATen/Context.h>
 #include <fmt/ranges.h>
 
 #include "base/efa.h"
@@ -11,8 +12,15 @@ namespace braise {
 namespace {
 
 at::Device choose_device(Accelerator wanted, int64_t local_rank) {
-  if (wanted != Accelerator::kCpu && gpu_available())
+  if (wanted != Accelerator::kCpu && gpu_available()) {
+    if (const auto gpus = static_cast<int64_t>(at::getNumGPUs()); local_rank >= gpus) {
+      refuse(
+          "LOCAL_RANK is {}, but this process sees only {} GPU(s); let every rank see all GPUs of its node "
+          "(CUDA_VISIBLE_DEVICES), or lower trainer.devices",
+          local_rank, gpus);
+    }
     return {at::kCUDA, static_cast<at::DeviceIndex>(local_rank)};
+  }
   if (wanted == Accelerator::kGpu) {
     refuse(
         "trainer.accelerator is gpu, but this machine or this build has none; set trainer.accelerator=cpu");

@@ -101,6 +101,8 @@ StepResult train_step(Model& model, const Job& job, const Progress& progress, co
     if (index < share.micro_batches) {
       const Tensors outputs = walk.forward(micro_batch(share.micro_batch(index)), per_token);
       if (mesh.is_last_stage() && mesh.place.tensor == 0) loss.add_(outputs.at("loss"));
+      // The next stage has no gradient for us yet, even if this is the step's last micro-batch.
+      if (index < lead) walk.send_held_message();
       phase_ended("forward");
     }
     if (index >= lead) {

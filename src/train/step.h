@@ -23,7 +23,8 @@ struct StepResult {
 };
 
 // One optimizer step on all ranks, following the steps in `progress`. It waits for the device once, at its
-// end. `phase_ended` hears "forward" and "backward" for each micro-batch, then "optimizer".
+// end, unless experts need their counts. `phase_ended` hears "forward" and "backward" for each micro-batch,
+// then "optimizer".
 StepResult train_step(Model& model, const Job& job, const Progress& progress, const TrainingRows& source,
                       const std::function<void(const char*)>& phase_ended);
 

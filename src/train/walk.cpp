@@ -159,12 +159,12 @@ void Walk::backward(bool last_of_step) {
   held_for_ = mesh_.place.pipeline - 1;
   // Its buffer would otherwise stay beside the next micro-batch's.
   if (!last_of_step) std::ranges::for_each(std::exchange(scattering_, {}), &Unit::finish_scatter);
-  trained_ = true;
+  owes_reduction_ = true;
 }
 
 void Walk::finish() {
   send_held_message();
-  if (!std::exchange(trained_, false)) return;
+  if (!std::exchange(owes_reduction_, false)) return;
   std::ranges::for_each(model_.units(), &Unit::finish_reduction);
   if (const Unit* table = model_.embedding(); table != nullptr && table->is_trained()) {
     mesh_.tied_ends.all_reduce_(table->trained().gradient);

@@ -22,6 +22,10 @@ class Walk {
   // Of the oldest micro-batch in flight. Adds to the weights' gradients.
   void backward(bool last_of_step);
 
+  // A message waits for this stage's next receive: if that is from the same neighbour, the two cross and go
+  // together. This sends it now, for a neighbour that will have nothing to send beside receiving it.
+  void send_held_message();
+
   // Waits for all messages. After training, each unit then has its run of the step's whole gradient.
   void finish();
 
@@ -33,18 +37,15 @@ class Walk {
   void gather(int64_t index, int64_t next, bool backward) const;
   bool recomputes(const Block& block) const;
   Tensors receive(int64_t from, const MicroBatch& batch);
-  void send_held_message();
 
   Model& model_;
   const Mesh& mesh_;
   ComputeSpec compute_;
   std::deque<std::unique_ptr<Flight>> flights_;
-  // A message waits for this stage's next receive: if that is from the same neighbour, the two cross and go
-  // together.
   Tensors held_message_;
-  int64_t held_for_ = 0;
+  int64_t held_for_ = 0;  // A stage.
   std::vector<Unit*> scattering_;
-  bool trained_ = false;
+  bool owes_reduction_ = false;
 };
 
 }  // namespace braise

@@ -118,6 +118,8 @@ MATRIX = [
     case("tied", context=8, marks=full),
     case("untied", pipeline=2),
     case("tied", "model.offload_activations=true", pipeline=4),
+    # Too few micro-batches to fill the pipeline: BRAISE_POISON checks that NCCL could pair the messages.
+    case("untied", "model.train_batch_size=3", pipeline=3),
     # Every pair.
     case("tied", data=2, tensor=2, marks=full),
     case("untied", data=2, context=2, shard_degree=2, marks=full),

@@ -25,6 +25,16 @@ class KnownPeers : public Peers {
   std::vector<EfaUse> ranks_;
 };
 
+TEST(Collectives, AFaultOfThisRankIsNotBlamedOnAnother) {
+  EXPECT_TRUE(is_own_fault("CUDA error: an illegal memory access was encountered"));
+  EXPECT_TRUE(is_own_fault("NCCL Error 1: unhandled cuda error (run with NCCL_DEBUG=INFO for details)"));
+  EXPECT_TRUE(
+      is_own_fault("NCCL error in: NCCLUtils.cpp:94, invalid usage (run with NCCL_DEBUG=WARN for details)"));
+  EXPECT_FALSE(is_own_fault("NCCL Error 6: remote process exited or there was a network error"));
+  EXPECT_FALSE(is_own_fault("NCCL Error 2: unhandled system error (run with NCCL_DEBUG=INFO for details)"));
+  EXPECT_FALSE(is_own_fault("Connection closed by peer [127.0.0.1]:4000"));
+}
+
 TEST(Efa, OnlyNodesWhereNoRankUsesItAreNamed) {
   const EfaUse idle{true, false};
   const EfaUse busy{true, true};
