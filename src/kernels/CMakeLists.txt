@@ -1,5 +1,5 @@
 braise_library(kernels PCH aten
-  SOURCES arena.cpp device.cpp expert_twins.cpp inputs.cpp twin_check.cpp twins.cpp
+  SOURCES arena.cpp device.cpp inputs.cpp twin_cases.cpp twin_check.cpp twins.cpp
   USES braise_base torch)
 set_source_files_properties(inputs.cpp PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
 

@@ -99,6 +99,12 @@ TokenGroups::TokenGroups(const std::vector<int32_t>& token_ids, at::Device devic
   tokens = upload_indices(order, device);
 }
 
+Tensor RowGroups::rows_of(const Tensor& values, int64_t group) const {
+  host_ends_ = host_ends_.cpu();
+  const int32_t* ends = host_ends_.const_data_ptr<int32_t>();
+  return values.slice(0, group == 0 ? 0 : ends[group - 1], ends[group]);
+}
+
 Nf4Tensor nf4_quantize(const Tensor& values) {
   const Tensor flat = values.reshape(-1);
   const int64_t count = flat.numel();

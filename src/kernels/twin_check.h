@@ -16,6 +16,13 @@ enum class CheckDepth {
   kThorough,
 };
 
+// Products for which a GPU's libraries have kernels of their own. Their failure should not stop a run that
+// never calls them.
+struct OptionalKernels {
+  bool grouped = true;
+  bool fp8 = true;
+};
+
 struct TwinMismatch {
   std::string kernel;  // as named in Kernels, without a trailing underscore
   std::string detail;
@@ -24,6 +31,7 @@ struct TwinMismatch {
 // Runs every operation of `kernels` on `device` in the compute type `type`, and its twin on the CPU. Returns
 // the first mismatch or exception of each operation that has one.
 std::vector<TwinMismatch> check_against_twins(const Kernels& kernels, at::Device device, at::ScalarType type,
-                                              CheckDepth depth, uint64_t seed = 0);
+                                              CheckDepth depth, uint64_t seed = 0,
+                                              OptionalKernels wanted = {});
 
 }  // namespace braise

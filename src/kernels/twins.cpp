@@ -148,6 +148,44 @@ void Kernels::matmul_(const Tensor& out, const Tensor& a, const Tensor& b, bool 
   if (!sum.is_same(out)) out.copy_(sum);
 }
 
+void Kernels::grouped_matmul_(const Tensor& out, const Tensor& a, const Tensor& b, const RowGroups& groups,
+                              bool accumulate, double alpha) const {
+  for (int64_t group = 0; group < groups.count(); ++group) {
+    const Tensor rows = groups.rows_of(a, group);
+    if (rows.size(0) > 0) matmul_(groups.rows_of(out, group), rows, b[group], accumulate, alpha);
+  }
+}
+
+void Kernels::grouped_outer_(const Tensor& out, const Tensor& a, const Tensor& b, const RowGroups& groups,
+                             double alpha) const {
+  for (int64_t group = 0; group < groups.count(); ++group) {
+    const Tensor rows = groups.rows_of(a, group);
+    if (rows.size(0) > 0) matmul_(out[group], rows.t(), groups.rows_of(b, group), /*accumulate=*/true, alpha);
+  }
+}
+
+Tensor Kernels::mix_rows(const Tensor& rows, const Tensor& places, const Tensor& weights) const {
+  const auto chosen = [&](int64_t choice) { return rows.index_select(0, places.select(1, choice)); };
+  const Tensor sum = chosen(0).to(at::kFloat).mul_(weights.narrow(1, 0, 1));
+  for (int64_t choice = 1; choice < places.size(1); ++choice) {
+    sum.addcmul_(chosen(choice), weights.narrow(1, choice, 1));
+  }
+  return sum.to(rows.scalar_type());
+}
+
+Tensor Kernels::mix_rows_backward_(const Tensor& gradient, const Tensor& rows, const Tensor& places,
+                                   const Tensor& weights) const {
+  const Tensor incoming = wide(gradient);
+  std::vector<Tensor> weight_gradients;
+  weight_gradients.reserve(places.size(1));
+  for (int64_t choice = 0; choice < places.size(1); ++choice) {
+    const Tensor place = places.select(1, choice);
+    weight_gradients.push_back((incoming * rows.index_select(0, place)).sum(1));
+    rows.index_copy_(0, place, (incoming * weights.narrow(1, choice, 1)).to(rows.scalar_type()));
+  }
+  return at::stack(weight_gradients, 1);
+}
+
 Normed Kernels::rms_norm_(const Tensor& x, const Tensor& branch, const Tensor& weight, double epsilon) const {
   Normed normed{.input = branch.defined() ? branch.add_(x) : x};
   normed.inverse_rms = (wide(normed.input).square().mean(1) + epsilon).rsqrt();

@@ -29,10 +29,12 @@ at::Device choose_device(Accelerator wanted, int64_t local_rank) {
 }
 
 // A driver, library or chip that computes wrongly must stop the run before it costs anything.
-void check_kernels(const Placement& placement, const DeviceInfo& device) {
+void check_kernels(const Job& job, const Placement& placement, const DeviceInfo& device) {
+  const OptionalKernels used{.grouped = job.model.architecture.experts > 0,
+                             .fp8 = job.compute.fp8.has_value()};
   std::vector<std::string> lines;
-  for (const TwinMismatch& mismatch : check_against_twins(placement.kernels, placement.device,
-                                                          placement.dtype, CheckDepth::kQuick, /*seed=*/0)) {
+  for (const TwinMismatch& mismatch : check_against_twins(
+           placement.kernels, placement.device, placement.dtype, CheckDepth::kQuick, /*seed=*/0, used)) {
     lines.push_back(fmt::format("{}: {}", mismatch.kernel, mismatch.detail));
   }
   if (lines.empty()) return;
@@ -58,7 +60,7 @@ Hardware::Hardware(Job& job, const LaunchEnvironment& launch)
   kernels_ = compute.fused_kernels ? make_fused_kernels(device_, compute.deterministic)
                                    : std::make_unique<Kernels>();
   mesh_ = std::make_unique<Mesh>(job, launch, device_);
-  if (compute.fused_kernels) check_kernels(placement(), info_);
+  if (compute.fused_kernels) check_kernels(job, placement(), info_);
   if (device_.is_cpu()) return;
   const std::vector<std::string> adapters = efa_devices();
   const EfaUse use{!adapters.empty(), has_efa_queue(adapters)};

@@ -269,6 +269,23 @@ TEST(TwinCheck, NamesEachPlantedFault) {
   EXPECT_EQ(names(at::kFloat, CheckDepth::kThorough), "rope attention_backward cross_entropy add_squares ");
 }
 
+class KernelsWithoutFp8 : public Kernels {
+  void fp8_matmul_(const Tensor& /*out*/, const Tensor& /*a*/, const Tensor& /*b*/,
+                   const Tensor& /*a_unscale*/, const Tensor& /*b_unscale*/,
+                   bool /*accumulate*/) const override {
+    throw std::runtime_error("no such kernel");
+  }
+};
+
+TEST(TwinCheck, PassesOverWhatARunDoesNotUse) {
+  const auto faults = [](OptionalKernels wanted) {
+    return check_against_twins(KernelsWithoutFp8(), at::kCPU, at::kFloat, CheckDepth::kQuick, 0, wanted)
+        .size();
+  };
+  EXPECT_EQ(faults({.grouped = false}), 1U);
+  EXPECT_EQ(faults({.fp8 = false}), 0U);
+}
+
 TEST(Fused, MatchesTheTwins) {
   const at::Device device = test_device();
   for (const uint64_t seed : {1, 2}) {
