@@ -120,18 +120,18 @@ Tensor dropout_words(const Tensor& token_keys, const Tensor& columns) {
   return mixed(words, 16);
 }
 
-// What dropout multiplies a chunk's attention weights by, as [heads, queries, keys].
-Tensor attention_factors(const AttentionChunk& chunk, int64_t heads, const AttentionDropout& dropout) {
+// Applies a chunk's masks to its attention weights, or to their gradients. A GPU runs these twins too, and
+// its dropout_() takes one launch where the plain one takes dozens.
+void drop_(const Kernels& kernels, const Tensor& weights, const AttentionChunk& chunk,
+           const AttentionDropout& dropout) {
+  if (dropout.rate == 0) return;
   const Tensor numbers = dropout.token_numbers.narrow(0, chunk.first_query, chunk.queries);
-  const Tensor columns =
-      at::arange(chunk.first_position, chunk.first_position + chunk.keys, numbers.options());
-  const Tensor factors = at::empty({heads, chunk.queries, chunk.keys}, numbers.options().dtype(at::kFloat));
-  for (int64_t head = 0; head < heads; ++head) {
-    const Tensor token_keys = random_words(random_word(dropout.key, dropout.first_head + head), numbers);
-    factors[head].copy_(dropout_words(token_keys.unsqueeze(1), columns) >=
-                        int64_t{dropout_threshold(dropout.rate)});
+  int64_t head = dropout.first_head;
+  for (const Tensor& rows : weights.view({-1, chunk.queries, chunk.keys}).unbind()) {
+    kernels.dropout_(rows, rows, numbers, chunk.first_position, random_word(dropout.key, head++),
+                     dropout.rate,
+                     /*accumulate=*/false);
   }
-  return factors.mul_(1 / (1 - dropout.rate));
 }
 
 Tensor saturated(const Tensor& values, at::ScalarType type) {
@@ -306,7 +306,7 @@ Attended Kernels::dropped_attention(const Tensor& query, const Tensor& key, cons
   for (const AttentionChunk& chunk : attention_chunks(documents, heads, window)) {
     const Tensor scores = chunk.scores(query, key, window);
     const Tensor weights = scores.softmax(2);
-    if (dropout.rate > 0) weights.mul_(attention_factors(chunk, heads, dropout).view_as(weights));
+    drop_(*this, weights, chunk, dropout);
     chunk.store_query_rows(attended.output, at::bmm(weights, chunk.key_rows(value)));
     chunk.store_query_rows(attended.log_sum_exp.unsqueeze(2), scores.logsumexp(2, true));
   }
@@ -325,13 +325,12 @@ AttentionGradients Kernels::dropped_attention_backward(const Tensor& gradient, c
   const Tensor value_gradient = at::zeros_like(key_gradient);
   for (const AttentionChunk& chunk : attention_chunks(documents, query.size(1), window)) {
     const Tensor weights = chunk.scores(query, key, window).softmax(2);
-    const Tensor factors =
-        dropout.rate > 0 ? attention_factors(chunk, query.size(1), dropout).view_as(weights) : Tensor();
+    const Tensor kept = dropout.rate > 0 ? weights.clone() : weights;
+    drop_(*this, kept, chunk, dropout);
     const Tensor incoming = chunk.query_rows(gradient, key_heads);
-    chunk.key_rows(value_gradient)
-        .add_(at::bmm((factors.defined() ? weights * factors : weights).mT(), incoming));
+    chunk.key_rows(value_gradient).add_(at::bmm(kept.mT(), incoming));
     const Tensor score_gradient = at::bmm(incoming, chunk.key_rows(value).mT());
-    if (factors.defined()) score_gradient.mul_(factors);
+    drop_(*this, score_gradient, chunk, dropout);
     score_gradient.sub_((score_gradient * weights).sum(2, true)).mul_(weights).div_(std::sqrt(query.size(2)));
     chunk.store_query_rows(query_gradient, at::bmm(score_gradient, chunk.key_rows(key)));
     chunk.key_rows(key_gradient).add_(at::bmm(score_gradient.mT(), chunk.query_rows(query, key_heads)));
