@@ -10,7 +10,7 @@
 // half.
 namespace braise {
 
-// Whether this build can use a GPU and the machine has one.
+// Whether this build can use a GPU and the machine has one. Throws if a driver is there and does not work.
 bool gpu_available();
 
 // Call once, before any tensor is made on the device: sets up threads, the allocator and library modes.

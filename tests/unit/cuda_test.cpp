@@ -6,6 +6,7 @@
 #include <sys/socket.h>
 
 #include <cstdlib>
+#include <functional>
 #include <numeric>
 
 #include "kernels/device.h"
@@ -42,6 +43,19 @@ class Gpu : public testing::Test {
 
   Tensor random(at::IntArrayRef shape, at::ScalarType type = at::kBFloat16) const {
     return at::randn(shape, at::dtype(type).device(device));
+  }
+
+  Tensor ones(at::IntArrayRef shape) const { return at::ones(shape, at::dtype(at::kFloat).device(device)); }
+
+  // Each result is held to the error of its own type.
+  void expect_as_twins(const std::function<std::vector<Tensor>(const Kernels&)>& run) const {
+    const std::vector<Tensor> got = run(*fused);
+    const std::vector<Tensor> wanted = run(twins);
+    for (size_t result = 0; result < got.size(); ++result) {
+      EXPECT_LT(error(got[result], wanted[result]),
+                got[result].scalar_type() == at::kFloat ? kFloatError : kBf16Error)
+          << "result " << result << ", of sizes " << got[result].sizes();
+    }
   }
 
   // The output and the three gradients, for inputs that lie side by side as a fused projection leaves them.
@@ -126,24 +140,76 @@ TEST_F(Gpu, ProductsAddIntoFloat32) {
 }
 
 TEST_F(Gpu, NormsTakeManyRowsOfAnyWidth) {
-  for (const int64_t width : {4096, 8192, 16384, 9001}) {
+  for (const int64_t width : {1280, 4096, 8192, 16384, 9001}) {
     const Tensor x = random({3001, width});
     const Tensor weight = random({width});
+    const Tensor bias = random({width});
     const Tensor gradient = random(x.sizes());
-    const auto run = [&](const Kernels& kernels) {
+    expect_as_twins([&](const Kernels& kernels) -> std::vector<Tensor> {
       const Normed normed = kernels.rms_norm_(x, gradient.clone(), weight, 1e-5);
       const Tensor input_gradient = gradient.clone();
-      const Tensor weight_gradient = at::ones({width}, x.options().dtype(at::kFloat));
+      const Tensor weight_gradient = ones({width});
       EXPECT_TRUE(kernels.rms_norm_backward_(input_gradient, normed, weight, x, weight_gradient)
                       .equal(normed.output));
-      return std::vector{normed.output, input_gradient, weight_gradient};
-    };
-    const std::vector<Tensor> got = run(*fused);
-    const std::vector<Tensor> wanted = run(twins);
-    EXPECT_LT(error(got[0], wanted[0]), kBf16Error);
-    EXPECT_LT(error(got[1], wanted[1]), kBf16Error);
-    EXPECT_LT(error(got[2], wanted[2]), kFloatError);
+      return {normed.output, input_gradient, weight_gradient};
+    });
+    expect_as_twins([&](const Kernels& kernels) -> std::vector<Tensor> {
+      const Normed normed = kernels.layer_norm_(x, gradient.clone(), weight, bias, 1e-5);
+      const Tensor input_gradient = gradient.clone();
+      const Tensor weight_gradient = ones({width});
+      const Tensor bias_gradient = ones({width});
+      EXPECT_TRUE(
+          kernels
+              .layer_norm_backward_(input_gradient, normed, weight, bias, x, weight_gradient, bias_gradient)
+              .equal(normed.output));
+      return {normed.output, input_gradient, weight_gradient, bias_gradient};
+    });
   }
+}
+
+TEST_F(Gpu, HeadNormsTakeMoreHeadsThanThereAreWarps) {
+  const Tensor qkv = random({3001, 48, 128});
+  const Tensor weight = random({128});
+  const Tensor gradient = random({3001, 32, 128});
+  expect_as_twins([&](const Kernels& kernels) -> std::vector<Tensor> {
+    const Tensor query = qkv.clone().narrow(1, 0, 32);
+    const Tensor output = at::empty_like(gradient);
+    const Tensor weight_gradient = ones({128});
+    kernels.head_norm_(output, query, weight, 1e-6);
+    kernels.head_norm_backward_(query, gradient, weight, 1e-6, weight_gradient);
+    return {output, query, weight_gradient};
+  });
+}
+
+// Fresh memory reads as zero, so a first call leaves values where the idle experts' products will lie.
+TEST_F(Gpu, IdleExpertsGetNoGradient) {
+  const Tensor x = random({3001, 1024});
+  const Tensor gradient = random({3001, 2048});
+  const Tensor weights = random({4, 2048, 1024});
+  const auto groups = [&](at::IntArrayRef ends) { return RowGroups(at::tensor(ends).to(device, at::kInt)); };
+  expect_as_twins([&](const Kernels& kernels) -> std::vector<Tensor> {
+    const Tensor y = at::empty_like(gradient);
+    kernels.grouped_matmul_(y, x, weights.mT(), groups({0, 1, 1, 3001}), /*accumulate=*/false, 1);
+    const Tensor sum = ones(weights.sizes());
+    kernels.grouped_outer_(sum, gradient, x, groups({700, 1500, 2200, 3001}), 1);
+    kernels.grouped_outer_(sum.zero_(), gradient, x, groups({0, 1, 1, 3001}), 1);
+    EXPECT_FALSE(sum[0].any().item<bool>() || sum[2].any().item<bool>());
+    return {y, sum.to(at::kBFloat16)};
+  });
+}
+
+// An image tower's shape: real tokens see the whole image, and padding sees only the real ones.
+TEST_F(Gpu, AttentionWithoutAMaskMatchesTheTwin) {
+  const Documents documents({0, 3202, 6432}, {0, 6432, 9634}, device, /*causal=*/false);
+  const Tensor query = random({6432, 16, 80});
+  const Tensor gradient = random(query.sizes());
+  const std::vector<Tensor> seen = random({9634, 32, 80}).chunk(2, 1);
+  expect_as_twins([&](const Kernels& kernels) -> std::vector<Tensor> {
+    const Attended attended = kernels.attention(query, seen[0], seen[1], documents, /*window=*/0);
+    const AttentionGradients found =
+        kernels.attention_backward(gradient, query, seen[0], seen[1], attended, documents, /*window=*/0);
+    return {attended.output, found.query, found.key, found.value};
+  });
 }
 
 TEST_F(Gpu, RowsPastTwoBillionValuesAreRight) {

@@ -17,10 +17,12 @@ endif()
 # Machine code for A100 and Hopper, and PTX that the driver compiles for later GPUs.
 set(nvcc_flags -std=c++20 -O2 -Werror=all-warnings -Xcompiler=-fPIC -ccbin=${CMAKE_CXX_COMPILER}
     -I${PROJECT_SOURCE_DIR}/src -gencode=arch=compute_80,code=sm_80 "-gencode=arch=compute_90,code=[sm_90,compute_90]")
+# An L40S runs the A100's code, in which a conversion to FP8 is emulated.
+set(quantized_flags -gencode=arch=compute_89,code=sm_89)
 foreach(name IN LISTS device_sources)
   set(object ${CMAKE_CURRENT_BINARY_DIR}/${name}.o)
   add_custom_command(OUTPUT ${object}
-    COMMAND ${BRAISE_NVCC} ${nvcc_flags} -MD -MF ${object}.d -c ${CMAKE_CURRENT_SOURCE_DIR}/${name}.cu -o ${object}
+    COMMAND ${BRAISE_NVCC} ${nvcc_flags} ${${name}_flags} -MD -MF ${object}.d -c ${CMAKE_CURRENT_SOURCE_DIR}/${name}.cu -o ${object}
     DEPENDS ${name}.cu DEPFILE ${object}.d COMMENT "Building CUDA object ${name}.o" VERBATIM)
   list(APPEND device_objects ${object})
 endforeach()

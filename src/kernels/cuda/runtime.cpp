@@ -5,6 +5,7 @@
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAStream.h>
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstdlib>
@@ -112,8 +113,19 @@ class PinnedCopy final : public Offloaded {
 
 }  // namespace
 
+// LibTorch takes a driver that fails for a machine with no GPU, on whose CPU the job would then train.
 bool available() {
-  return c10::cuda::device_count() > 0;
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaSuccess) return count > 0;
+  int driver = 0;  // It stays 0 if none is installed.
+  cudaDriverGetVersion(&driver);
+  if (status == cudaErrorNoDevice || driver == 0) return false;
+  fail(
+      "this machine has an NVIDIA driver, but CUDA does not start: {}. Braise needs driver 580 or later; see "
+      "what "
+      "nvidia-smi says, or set trainer.accelerator=cpu",
+      cudaGetErrorString(status));
 }
 
 void initialize(at::Device device, bool deterministic) {
@@ -127,8 +139,17 @@ void initialize(at::Device device, bool deterministic) {
     context.setDeterministicAlgorithms(true, /*warn_only=*/false);
   }
   context.setDeterministicFillUninitializedMemory(false);
+  // NVIDIA's PyTorch containers turn TF32 on through the environment.
+  context.setAllowTF32CuBLAS(false);
   context.lazyInitDevice(at::kCUDA);
-  c10::cuda::set_device(device.has_index() ? device.index() : c10::DeviceIndex{0});
+  const c10::DeviceIndex index = std::max<c10::DeviceIndex>(device.index(), 0);
+  if (const int visible = c10::cuda::device_count(); index >= visible) {
+    refuse(
+        "This rank needs GPU number {}, but sees only {} GPU(s). Lower trainer.devices, or check "
+        "CUDA_VISIBLE_DEVICES.",
+        int{index}, visible);
+  }
+  c10::cuda::set_device(index);
 
   const cudaDeviceProp& properties = *at::cuda::getCurrentDeviceProperties();
   if (properties.major < 8) {
