@@ -9,7 +9,7 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
-from support.nodes import Hosts  # noqa: E402
+from support.hosts import Hosts  # noqa: E402
 from support.programs import Braise  # noqa: E402
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
@@ -50,3 +50,9 @@ def test_data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("BRAISE_TEST_DATA does not name the folder of outside test data")
     return Path(folder).resolve()
+
+
+@pytest.fixture
+def run_dir(tmp_path):
+    """Of the recipe in support/tiny.py."""
+    return tmp_path / "results" / "tiny"

@@ -10,11 +10,6 @@ def inputs(tmp_path):
 
 
 @pytest.fixture
-def run_dir(tmp_path):
-    return tmp_path / "results" / "tiny"
-
-
-@pytest.fixture
 def agents(braise):
     with contextlib.closing(Agents(braise)) as agents:
         yield agents

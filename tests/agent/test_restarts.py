@@ -1,36 +1,22 @@
-"""The agent on one node: what it restarts, what it does not, and its locks and checks."""
+"""The agent on one node: what it restarts, and what it does not."""
 
 import ctypes
-import fcntl
 import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import pytest
-from support.nodes import (
-    ENDLESS,
-    RUN,
-    SAVE_EVERY,
-    attempts,
-    need_namespaces,
-    series,
-    stand_in,
-    starts,
-    with_mount,
-)
-from support.programs import BIN, ROOT, Braise
-from support.servers import need, unavailable, wait_for
+from support.hosts import with_mount
+from support.nodes import SAVE_EVERY, attempts, outcomes, stand_in, starts
+from support.programs import BIN, ROOT, Braise, series
+from support.servers import need, need_namespaces, unavailable, wait_for
+from support.tiny import ENDLESS, RUN
 
 TWO = "trainer.devices=2"
-
-
-def outcomes(run_dir):
-    return [attempt["outcome"] for attempt in attempts(run_dir)]
 
 
 def test_a_failed_rank_restarts_all_and_is_on_record(braise, tmp_path, run_dir):
@@ -251,63 +237,6 @@ def test_a_disk_that_is_too_small_is_refused_at_the_start(tmp_path):
     # Neither too strict nor too lax: what it lets through does fit.
     one = "exp_manager.checkpoint_callback_params.save_top_k=1"
     assert "free" not in braise(*words, f"{SAVE_EVERY}=1", one).stderr
-
-
-def lock_from_another_machine(run_dir):
-    run_dir.mkdir(parents=True)
-    holder = {"process": 77, "host": "far-away", "machine": "another boot", "submission": "theirs"}
-    (run_dir / ".lock").write_text(json.dumps(holder))
-    return run_dir / ".lock"
-
-
-def test_a_live_job_on_another_machine_keeps_its_run_where_flock_does_not_reach(braise, run_dir):
-    lock = lock_from_another_machine(run_dir)
-    done = threading.Event()
-
-    def keep_touching():
-        while not done.wait(0.1):
-            os.utime(lock)
-
-    toucher = threading.Thread(target=keep_touching)
-    toucher.start()
-    try:
-        assert "in use by another run (process 77 on far-away)" in braise.refuses(*RUN)
-    finally:
-        done.set()
-        toucher.join()
-
-
-def test_a_dead_machine_s_flock_does_not_lock_the_run_for_ever(braise, tmp_path, run_dir):
-    with lock_from_another_machine(run_dir).open() as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        message = braise(*RUN, env=stand_in(tmp_path, "start; finish")).stderr
-    assert "over from a job that gives no sign of life (process 77 on far-away)" in message
-
-
-def test_a_job_that_wakes_after_a_takeover_writes_no_more(agents, tmp_path, run_dir):
-    (tmp_path / "boot_id").write_text("another\n")
-    elsewhere = with_mount("--bind", tmp_path / "boot_id", "/proc/sys/kernel/random/boot_id")
-    env = stand_in(tmp_path, "start; exec sleep 3000")
-    old = agents.start(*RUN, prefix=elsewhere, env=env)
-    old.expect("parameters")
-    old.signal(signal.SIGSTOP)
-    os.waitpid(old.process.pid, os.WUNTRACED)
-    os.utime(run_dir / ".lock", (0, 0))
-    new = agents.start(*RUN, env=env)
-    new.expect("parameters")
-    old.signal(signal.SIGCONT)
-    assert "has lost its lock" in old.ends(1)
-    assert json.loads((run_dir / ".lock").read_text())["process"] == new.process.pid
-    assert outcomes(run_dir) == ["killed", "running"]
-
-
-def test_of_two_jobs_that_both_found_the_lock_free_the_earlier_gives_way(agents, tmp_path, run_dir):
-    agent = agents.start(*RUN, env=stand_in(tmp_path, "start; exec sleep 3000"))
-    agent.expect("parameters")
-    claim = json.dumps({"process": 77, "host": "far-away", "machine": "another boot", "submission": ""})
-    (run_dir / ".lock").write_text(claim)
-    assert "has lost its lock" in agent.ends(1)
-    assert (run_dir / ".lock").read_text() == claim
 
 
 @pytest.mark.parametrize("damage", ["", "{", "[1]", '{"version": 1, "attempts": [7]}'])

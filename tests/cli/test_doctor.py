@@ -1,10 +1,10 @@
 """`doctor` on this machine. Each cluster's tests cover its own findings."""
 
-import os
 import subprocess
 
 import pytest
 from support.programs import BIN
+from support.servers import need_namespaces
 
 
 def levels(report):
@@ -38,8 +38,8 @@ def test_a_missing_client_is_a_problem(braise, cluster):
     assert any(client in what and level == "problem" for what, level in levels(report).items())
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="imitating a host's /sys needs root")
 def test_an_efa_host_that_would_fall_back_to_sockets_is_told_so():
+    need_namespaces()
     device = "/sys/class/infiniband_verbs/uverbs0/device"
     script = f"mount -t tmpfs imitation /sys/class && mkdir -p {device} && ln -s efa {device}/driver"
     script += ' && "$0" doctor'

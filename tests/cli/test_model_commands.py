@@ -8,16 +8,12 @@ import shutil
 import pytest
 import torch
 from peft import PeftModel
-from support.models import save_tiny_llama
+from support.models import TEMPLATE, save_tiny_llama
 from support.programs import BIN, Braise, write_json_lines
 from support.stand_ins import on_terminal, write_script
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
-TEMPLATE = (
-    "{% for message in messages %}{{ '<turn>' + message['role'] + '\\n' + message['content'] + '</s>' }}"
-    "{% endfor %}{% if add_generation_prompt %}{{ '<turn>assistant\\n' }}{% endif %}"
-)
 WORDS = "the slow pot keeps its heat while onions soften and a stew turns rich café system user assistant"
 GREEDY = ("--temperature", "0", "--max-new-tokens", "12")
 

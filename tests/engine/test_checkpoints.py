@@ -9,13 +9,10 @@ import subprocess
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
-from support.models import save_tiny_llama
 from support.programs import BIN, json_lines, write_json_lines
 from support.reference import assert_same_bits
-from support.runs import TINY, Run, engine, tokenized_rows, tuning
+from support.runs import POLICY, TINY, Run, engine, tokenized_rows
 
-POLICY = "exp_manager.checkpoint_callback_params"
 FIXED_HORIZON = ["model.lr_decay_iters=12", "model.optim.sched.warmup_steps=6"]
 REPRODUCIBLE = ["step", "loss", "grad_norm", "lr", "tokens"]
 
@@ -190,25 +187,6 @@ def test_a_finished_run_is_not_trained_again(new_run):
     assert not unsaved.checkpoints
     assert unsaved.train().metrics == metrics
     assert "model.optim.lr" in unsaved.train("model.optim.lr=0.002", status=2).result.stderr
-
-
-def test_a_loss_that_is_not_finite_stops_the_run_and_is_never_saved(braise, tmp_path):
-    base = save_tiny_llama(tmp_path / "base")
-    run = tuning(braise, "diverging", base, tokenized_rows(60), "model.optim.lr=1e30")
-    assert "not finite at step" in run.train(status=1).result.stderr
-    assert all(line.get("skipped") or line["loss"] > 0 for line in run.metrics)
-    assert not (run.folder / "model").exists()
-    assert run.checkpoints
-    for step in run.checkpoints:
-        assert all(tensor.isfinite().all() for tensor in run.state("weight", step).values())
-
-    tensors = {name: tensor.clone() for name, tensor in load_file(base / "model.safetensors").items()}
-    tensors["model.layers.1.mlp.up_proj.weight"][3, 5] = torch.nan
-    save_file(tensors, base / "model.safetensors")
-    poisoned = tuning(braise, "poisoned", base, tokenized_rows(60)).train(status=1)
-    assert "the loss is not finite at step 1" in poisoned.result.stderr
-    assert poisoned.series("loss") == [None] * 3
-    assert not poisoned.checkpoints
 
 
 def test_the_engine_refuses_a_job_that_it_does_not_understand(new_run, tmp_path):

@@ -1,13 +1,12 @@
 """LoRA and QLoRA compute what peft and bitsandbytes compute."""
 
-import json
-
 import pytest
 import torch
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from support.models import ALL_TARGETS, load, save_adapter, save_tiny_llama
+from support.parity import PROMPT, logits
 from support.reference import (
     assert_close_tensors,
     assert_matches,
@@ -20,7 +19,6 @@ from support.runs import engine, tokenized_rows, tuning
 
 LORA = ["model.peft.peft_type=lora", "model.peft.rank=5", "model.peft.alpha=12"]
 QLORA = ["model.peft.peft_type=qlora_4bit", *LORA[1:]]
-PROMPT = tokenized_rows(1, seed=3, lengths=(50, 50))[0]["input_ids"]
 
 
 @pytest.fixture
@@ -28,16 +26,8 @@ def base(tmp_path):
     return save_tiny_llama(tmp_path / "base", tie_word_embeddings=True)
 
 
-def logits(model):
-    return model(torch.tensor([PROMPT])).logits[0]
-
-
 def export(run, name, *flags):
-    job = run.job
-    job["checkpoint"]["resume_from"] = str(run.checkpoints[max(run.checkpoints)])
-    path = run.braise.folder / "export.json"
-    path.write_text(json.dumps(job))
-    engine("export", path, run.braise.folder / name, *flags)
+    engine("export", run.trained_job(), run.braise.folder / name, *flags)
     return run.braise.folder / name
 
 

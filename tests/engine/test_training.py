@@ -308,3 +308,30 @@ def test_fp8_learns_shakespeare_as_bf16_does(braise, test_data):
     fp8 = shakespeare_loss(braise, test_data, "fp8", *common, "model.fp8=true")
     print(f"validation loss {bf16:.4f} in bf16, {fp8:.4f} in FP8")
     assert fp8 == pytest.approx(bf16, rel=0.02)
+
+
+def test_norms_can_be_spared_the_weight_decay(braise, tmp_path):
+    base = save_tiny_llama(tmp_path / "base", attention_bias=True)
+    starts = load(base).state_dict()
+    words = ["trainer.max_steps=1", "trainer.devices=3"]
+    decayed = tuning(braise, "decayed", base, tokenized_rows(9), *words).train().state("weight")
+    spared = tuning(
+        braise, "spared", base, tokenized_rows(9), *words, "model.do_layer_norm_weight_decay=false"
+    )
+    for name, weight in spared.train().state("weight").items():
+        start = starts[name]
+        kept = start * 1e-3 * 0.1 if weight.dim() == 1 else torch.zeros_like(start)
+        torch.testing.assert_close(
+            weight - decayed[name], kept, rtol=0, atol=3e-7 if weight.dim() == 1 else 0
+        )
+
+
+@pytest.mark.parametrize("data", ["rows.jsonl", "text.txt"])
+def test_a_forgotten_tokenizer_is_pointed_out_and_not_exported_for_other_ids(braise, tmp_path, data):
+    write_json_lines(tmp_path / "rows.jsonl", tokenized_rows(6, vocabulary=2000))
+    (tmp_path / "text.txt").write_text("Some text. " * 30)
+    run = Run(braise, "run", *TINY, "model.vocab_size=2000", f"model.data.train_dir={data}")
+    assert "use 259 of the model's 2000 ids" in run.train("trainer.max_steps=1").result.stderr
+    run.train("trainer.max_steps=2")
+    end = json.loads((run.folder / "model/config.json").read_text()).get("eos_token_id")
+    assert (run.folder / "model/tokenizer.json").exists() == (end == 257) == (data == "text.txt")

@@ -6,16 +6,12 @@ import shutil
 import subprocess
 
 import pytest
-from support.models import save_tiny_llama
-from support.programs import BIN, ROOT, json_lines, write_json_lines
+from support.models import TEMPLATE, save_tiny_llama
+from support.programs import BIN, ROOT, read_metrics, write_json_lines
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TEMPLATE = (
-    "{% for message in messages %}{{ '<turn>' + message['role'] + '\\n' + message['content'] + '</s>' }}"
-    "{% endfor %}{% if add_generation_prompt %}{{ '<turn>assistant\\n' }}{% endif %}"
-)
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -94,7 +90,7 @@ def test_the_pre_training_tutorial(follow, tmp_path):
     for page in PAGES[:12]:
         (tmp_path / "corpus" / f"{page.stem}-text.txt").write_text(page.read_text())
     follow("docs/pre-training.md")
-    metrics = json_lines((tmp_path / "results/small/metrics.jsonl").read_text())
+    metrics = read_metrics(tmp_path / "results/small")
     assert metrics[-1]["val_loss"] < metrics[0]["loss"] - 1
 
 

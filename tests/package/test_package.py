@@ -4,16 +4,16 @@ import json
 import os
 import re
 import shutil
-import ssl
 import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
-from support.aws import aws_environment, free_ports
-from support.programs import BIN, ROOT
-from support.servers import CACHE, may_unshare, unavailable
+from support.aws import aws_environment
+from support.programs import BIN, CACHE, ROOT
+from support.servers import need_namespaces
+from support.stand_ins import speak_https
 
 PRODUCT = CACHE / "envs/product"
 SHORT = ["trainer.max_steps=30"]
@@ -33,25 +33,13 @@ def unpacked(tmp_path_factory):
 
 def run_elsewhere(root, folder, *words, env=None, setup=":"):
     """With no variables but an empty HOME, and with conda's environments and the checkout hidden."""
-    if not may_unshare():
-        unavailable("hiding the environments needs root")
+    need_namespaces()
     home = folder / "home"
     home.mkdir(exist_ok=True)
     script = f'mount -t tmpfs none "$1" && mount -t tmpfs none "$2" && {setup} && shift 2 && exec env -i "$@"'
     variables = [f"{name}={value}" for name, value in {"HOME": home, **(env or {})}.items()]
-    command = [
-        "unshare",
-        "--mount",
-        "sh",
-        "-c",
-        script,
-        "sh",
-        CACHE,
-        ROOT,
-        *variables,
-        root / "bin/braise",
-        *words,
-    ]
+    hidden = ["unshare", "--mount", "sh", "-c", script, "sh", CACHE, ROOT]
+    command = [*hidden, *variables, root / "bin/braise", *words]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=900)
 
 
@@ -77,11 +65,6 @@ def test_the_archive_names_the_licences_of_its_libraries(unpacked):
 @pytest.fixture
 def private_server(tmp_path):
     """An https server whose certificate no machine trusts. It notes what it is asked for."""
-    subject = ["-subj", "/CN=127.0.0.1", "-addext", "subjectAltName=IP:127.0.0.1"]
-    words = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem -out cert.pem"
-    subprocess.run(
-        [PRODUCT / "bin/openssl", *words.split(), *subject], cwd=tmp_path, check=True, capture_output=True
-    )
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -90,11 +73,9 @@ def private_server(tmp_path):
 
         do_HEAD = do_GET
 
-    server = HTTPServer(("127.0.0.1", free_ports(1)[0]), Handler)
+    server = HTTPServer(("127.0.0.1", 0), Handler)
     server.paths = []
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(tmp_path / "cert.pem", tmp_path / "key.pem")
-    server.socket = context.wrap_socket(server.socket, server_side=True)
+    speak_https(server, tmp_path)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     yield server
     server.shutdown()

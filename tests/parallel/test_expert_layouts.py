@@ -6,7 +6,7 @@ import pytest
 from safetensors.torch import load_file
 from support.experts import MODES, balancing, rows_with_a_thin_step, save_expert_adapter, save_tiny_mixtral
 from support.programs import Braise, write_json_lines
-from support.ranks import Layout
+from support.ranks import Layout, case
 from support.reference import assert_close_tensors, assert_same_bits
 from support.runs import Run, tokenized_rows
 
@@ -76,11 +76,6 @@ def assert_same_mixture(run, expected):
                 assert line[field] == pytest.approx(wanted[field], rel=1e-4), (line["step"], field)
     assert_close_tensors(run.state("exp_avg"), expected.state("exp_avg"), 1e-3)
     assert_close_tensors(*(load_file(each.folder / "model/model.safetensors") for each in (run, expected)))
-
-
-def case(method, *overrides, marks=(), **degrees):
-    layout = Layout(**degrees)
-    return pytest.param(method, layout, overrides, marks=marks, id=f"{method}-{layout}")
 
 
 def each_axis(mode):

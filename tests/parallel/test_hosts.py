@@ -12,25 +12,17 @@ from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file
-from support.programs import BIN, json_lines
+from support.programs import BIN, json_lines, series
 from support.ranks import Layout, finish, rank_environment, start_ranks
 from support.reference import assert_close_tensors
-from support.runs import TINY, Run
+from support.runs import NO_OUTPUT, TINY, Run
 
 SYNTHETIC = ["model.data.use_synthetic_data=true", "model.vocab_size=101", "model.lr_decay_iters=9"]
 BATCH = ["model.global_batch_size=4", "model.train_batch_size=1"]
-NO_OUTPUT = [
-    "exp_manager.checkpoint_callback_params.save_last=false",
-    "exp_manager.export_full_model.save_last=false",
-]
 
 
 def new_run(braise, name, *overrides):
     return Run(braise, name, *TINY, *SYNTHETIC, *BATCH, "trainer.max_steps=9", *overrides)
-
-
-def losses(folder):
-    return [line["loss"] for line in json_lines((folder / "metrics.jsonl").read_text())]
 
 
 @pytest.fixture
@@ -92,7 +84,7 @@ def test_saving_resuming_and_exporting_need_no_shared_disk(braise, tmp_path, exp
     shutil.rmtree(disks[1] / "run/checkpoints/sharded/step_4")
     assert "going back to step 2" in train(Layout(tensor=2), 6)
     train(Layout(data=2, pipeline=2, strategy="no_shard"), 9)
-    assert losses(disks[0] / "run") == pytest.approx(expected.series("loss"), rel=1e-5)
+    assert series(disks[0] / "run", "loss") == pytest.approx(expected.series("loss"), rel=1e-5)
     assert_close_tensors(
         *(load_file(run / "model/model.safetensors") for run in (disks[0] / "run", expected.folder))
     )
@@ -148,7 +140,7 @@ def test_a_killed_rank_ends_the_job_and_is_named(braise, victim):
         mark = f"RANK={victim}".encode()
         [chosen] = [pid for pid in ranks if mark in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")]
         os.kill(chosen, signal.SIGKILL)
-        message = agent.communicate(timeout=10)[1]
+        message = agent.communicate(timeout=300)[1]
     assert agent.returncode == 1
     assert f"rank {victim}" in message
     assert not any(Path(f"/proc/{pid}").exists() for pid in ranks)

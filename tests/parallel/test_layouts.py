@@ -6,7 +6,7 @@ import pytest
 from safetensors.torch import load_file
 from support.models import save_adapter, save_tiny_llama
 from support.programs import Braise, write_json_lines
-from support.ranks import Layout
+from support.ranks import Layout, case
 from support.reference import assert_close_tensors, assert_same_bits
 from support.runs import KEEP_EVERY_STEP, Run
 
@@ -93,11 +93,6 @@ def assert_same_curve(run, expected, tolerance=1e-4):
 def assert_same_training(run, expected, tolerance=1e-4):
     assert_same_curve(run, expected, tolerance)
     assert_close_tensors(run.first_gradients(), expected.first_gradients(), tolerance)
-
-
-def case(method, *overrides, marks=(), **degrees):
-    layout = Layout(**degrees)
-    return pytest.param(method, layout, overrides, marks=marks, id=f"{method}-{layout}")
 
 
 RECOMPUTE = "model.activation_checkpointing=true"

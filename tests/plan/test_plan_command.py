@@ -4,18 +4,13 @@ import random
 import re
 
 import pytest
+from support.catalog import CATALOG, OFFLINE
 from support.programs import ROOT
 from support.ranks import Layout
-from support.runs import TINY, Run
+from support.runs import NO_OUTPUT, TINY, Run
 
-CATALOG = sorted(
-    str(path.relative_to(ROOT / "recipes").with_suffix(""))
-    for kind in ("training", "fine-tuning")
-    for path in (ROOT / "recipes" / kind).glob("*/*.yaml")
-)
 SEVENTY = "fine-tuning/llama/hf_llama3_70b_seq8k_gpu_fine_tuning"
 ON_ONE_NODE = ["trainer.num_nodes=1", "model.shard_degree=4"]
-OFFLINE = {"HF_HUB_OFFLINE": "1"}
 EIGHT = "training/llama/hf_llama3_8b_seq8k_gpu_p5x16_pretrain"
 
 
@@ -80,11 +75,8 @@ def test_the_arithmetic_is_that_of_the_run(braise):
 
 def test_the_prediction_tracks_a_run_whose_tensors_outweigh_the_libraries(braise):
     size = ["model.hidden_size=512", "model.intermediate_size=1408", "model.vocab_size=20000"]
-    unsaved = [
-        f"exp_manager.{kind}.save_last=false" for kind in ("checkpoint_callback_params", "export_full_model")
-    ]
     run = Run(
-        braise, "run", *TINY, *size, *unsaved, "model.data.use_synthetic_data=true", "trainer.max_steps=2"
+        braise, "run", *TINY, *size, *NO_OUTPUT, "model.data.use_synthetic_data=true", "trainer.max_steps=2"
     )
     predicted = braise.json("plan", *run.words[1:])["memory_bytes"]
     assert predicted["total"] > 3 * predicted["other"]

@@ -1,8 +1,8 @@
 """`run --rehearse`."""
 
 import pytest
+from support.catalog import CATALOG, OFFLINE
 from support.programs import write_json_lines
-from test_plan_command import CATALOG, OFFLINE
 
 ONE_OF_EACH_KIND = [
     "fine-tuning/llama/hf_llama3_405b_seq128k_gpu_qlora",

@@ -6,13 +6,12 @@ import shutil
 from pathlib import Path
 
 import pytest
-import torch
 import yaml
 from support.catalog import planned_job
 from support.corpora import write_corpus
 from support.models import load, save_tiny_llama
-from support.programs import ROOT, json_lines, write_json_lines
-from support.runs import TINY, Run, tokenized_rows, tuning
+from support.programs import ROOT, read_metrics, write_json_lines
+from support.runs import Run, tokenized_rows
 from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoTokenizer
 
@@ -29,16 +28,14 @@ ONE_DEVICE = [
 
 
 def metrics(braise, name, field="loss"):
-    return [
-        line.get(field) for line in json_lines((braise.folder / f"results/{name}/metrics.jsonl").read_text())
-    ]
+    return [line.get(field) for line in read_metrics(braise.folder / "results" / name)]
 
 
 @pytest.fixture
 def gpt3(tmp_path):
     """The recipe, its tokenizer's two files and its two corpora. Gives the tokenizer."""
     shutil.copy(Path(__file__).with_name("gpt3.yaml"), tmp_path)
-    paragraphs = (ROOT / "docs/recipes.md").read_text().split("\n\n")
+    paragraphs = (ROOT / "LICENSE").read_text().split("\n\n")
     tokenizer = ByteLevelBPETokenizer()
     tokenizer.train_from_iterator(paragraphs, 300, show_progress=False, special_tokens=["<|endoftext|>"])
     tokenizer.save_model(str(tmp_path))
@@ -155,22 +152,6 @@ def test_upstream_s_megatron_recipe_trains(braise, test_data, tmp_path):
     assert layer.mlp.down_proj.weight.std().item() == pytest.approx(0.01 / math.sqrt(2 * 2), rel=0.1)
 
 
-def test_norms_can_be_spared_the_weight_decay(braise, tmp_path):
-    base = save_tiny_llama(tmp_path / "base", attention_bias=True)
-    starts = load(base).state_dict()
-    words = ["trainer.max_steps=1", "trainer.devices=3"]
-    decayed = tuning(braise, "decayed", base, tokenized_rows(9), *words).train().state("master")
-    spared = tuning(
-        braise, "spared", base, tokenized_rows(9), *words, "model.do_layer_norm_weight_decay=false"
-    )
-    for name, weight in spared.train().state("master").items():
-        start = starts[name]
-        kept = start * 1e-3 * 0.1 if weight.dim() == 1 else torch.zeros_like(start)
-        torch.testing.assert_close(
-            weight - decayed[name], kept, rtol=0, atol=3e-7 if weight.dim() == 1 else 0
-        )
-
-
 @pytest.mark.parametrize("source", ["catalog", "upstream"])
 def test_a_trainium_recipe_trains_as_its_native_twin(braise, tmp_path, request, source):
     base = save_tiny_llama(tmp_path / "base")
@@ -257,14 +238,3 @@ def test_validation_counts_global_batches_and_times_the_checkpoints(braise, gpt3
         job = planned_job(braise, *GPT3, *ONE_DEVICE, f"trainer.devices={devices}")
         assert job["validation"]["max_batches"] * job["validation"]["micro_rows"] * devices == 4 * 6
         assert job["checkpoint"]["every_steps"] == job["validation"]["every_steps"] == 3
-
-
-@pytest.mark.parametrize("data", ["rows.jsonl", "text.txt"])
-def test_a_forgotten_tokenizer_is_pointed_out_and_not_exported_for_other_ids(braise, tmp_path, data):
-    write_json_lines(tmp_path / "rows.jsonl", tokenized_rows(6, vocabulary=2000))
-    (tmp_path / "text.txt").write_text("Some text. " * 30)
-    run = Run(braise, "run", *TINY, "model.vocab_size=2000", f"model.data.train_dir={data}")
-    assert "use 259 of the model's 2000 ids" in run.train("trainer.max_steps=1").result.stderr
-    run.train("trainer.max_steps=2")
-    end = json.loads((run.folder / "model/config.json").read_text()).get("eos_token_id")
-    assert (run.folder / "model/tokenizer.json").exists() == (end == 257) == (data == "text.txt")

@@ -9,7 +9,7 @@ import re
 import pytest
 import yaml
 from support.catalog import planned_job
-from support.programs import ROOT, json_lines
+from support.programs import ROOT, series
 
 ONE_DEVICE = [
     "trainer.devices=1",
@@ -82,7 +82,7 @@ def test_a_shrunk_upstream_recipe_trains(braise, test_data):
     words += ["recipes=training/llama/hf_llama3_2_1b_seq8k_gpu_p5x1_pretrain", "trainer.max_steps=3"]
     braise("run", *words, *ONE_DEVICE, *TINY)
     run = braise.folder / "results/llama3.2-1b"
-    losses = [line["loss"] for line in json_lines((run / "metrics.jsonl").read_text())]
+    losses = series(run, "loss")
     assert losses == pytest.approx([math.log(272)] * 3, abs=0.3)
     config = json.loads((run / "model/config.json").read_text())
     assert (config["tie_word_embeddings"], config["rope_scaling"]["factor"]) == (True, 32)

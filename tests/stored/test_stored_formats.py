@@ -9,7 +9,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support.programs import json_lines
+from support.programs import series
 from support.runs import engine
 
 HERE = Path(__file__).parent
@@ -20,17 +20,15 @@ RUNS = [
 ]
 
 
-def losses(folder):
-    return [line["loss"] for line in json_lines((folder / "metrics.jsonl").read_text())]
-
-
 @pytest.mark.parametrize(("stored", "name", "expected"), RUNS)
 def test_a_stored_run_continues_on_its_curve(braise, stored, name, expected):
     shutil.copytree(stored, braise.folder, symlinks=True, dirs_exist_ok=True)
     result = braise("run", "recipe.yaml", f"run.name={name}", *expected["overrides"], "trainer.max_steps=6")
     assert "Resuming after step 3" in result.stderr
     tolerance = 1e-3 if name == "fp8" else 1e-5
-    assert losses(braise.folder / "results" / name) == pytest.approx(expected["losses"], rel=tolerance)
+    assert series(braise.folder / "results" / name, "loss") == pytest.approx(
+        expected["losses"], rel=tolerance
+    )
 
 
 @pytest.mark.parametrize(("stored", "name", "expected"), RUNS)
@@ -43,7 +41,7 @@ def test_a_stored_job_trains_on_its_stored_shards(braise, stored, name, expected
     job["parallel"] |= {"devices": 1, "shard_degree": 1}
     (run / "job.json").write_text(json.dumps(job | {"max_steps": 4}))
     engine("train", run / "job.json")
-    assert losses(run)[3] == pytest.approx(expected["losses"][3], rel=1e-3 if name == "fp8" else 1e-5)
+    assert series(run, "loss")[3] == pytest.approx(expected["losses"][3], rel=1e-3 if name == "fp8" else 1e-5)
 
 
 def test_a_stored_checkpoint_exports_what_it_did(braise):

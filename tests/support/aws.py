@@ -12,7 +12,7 @@ import threading
 import urllib.parse
 from xml.etree import ElementTree
 
-from support.programs import json_lines
+from support.programs import read_metrics
 from support.servers import need, wait_for
 
 RECIPE = """
@@ -34,7 +34,7 @@ TEXT = "".join(f"Line {number} says that {number} squared is {number**2}.\n" for
 
 
 def metrics(folder):
-    return [(line["step"], line["loss"]) for line in json_lines((folder / "metrics.jsonl").read_text())]
+    return [(line["step"], line["loss"]) for line in read_metrics(folder)]
 
 
 def free_ports(count):

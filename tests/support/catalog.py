@@ -1,8 +1,16 @@
-"""Dry runs of recipes, on this machine and for each kind of cluster."""
+"""The catalog's recipes, and dry runs of them on this machine and for each kind of cluster."""
 
 import json
 from pathlib import Path
 
+from support.programs import ROOT
+
+CATALOG = sorted(
+    str(path.relative_to(ROOT / "recipes").with_suffix(""))
+    for kind in ("training", "fine-tuning")
+    for path in (ROOT / "recipes" / kind).glob("*/*.yaml")
+)
+OFFLINE = {"HF_HUB_OFFLINE": "1"}
 ECR_IMAGE = "123456789012.dkr.ecr.us-east-1.amazonaws.com/braise:1"
 # What each kind of cluster needs besides a recipe and an image.
 CLUSTERS = {

@@ -6,22 +6,17 @@ import sys
 from pathlib import Path
 
 from support.awkward import awkward_strings, write_config
-from support.programs import BIN, json_lines
+from support.programs import BIN, read_metrics
 from support.servers import wait_for
+from support.stand_ins import write_program
+from support.tiny import recipe_text, write_tiny
 
-RECIPE = """\
-trainer: {max_steps: 6, accelerator: cpu, log_every_n_steps: 500}
-model:
-  num_hidden_layers: 1
-  hidden_size: 16
-  num_attention_heads: 2
-  intermediate_size: 32
-  max_context_width: 16
-  train_batch_size: 2
-  global_batch_size: 4
-  optim: {lr: 1e-2, sched: {warmup_steps: 0}}
-  data: {train_dir: text.txt, tokenizer_name: bytes}
-"""
+RECIPE = recipe_text(
+    {"max_steps": 6, "log_every_n_steps": 500},
+    train_batch_size=2,
+    global_batch_size=4,
+    optim={"lr": 1e-2, "sched": {"warmup_steps": 0}},
+)
 RUN = ("run", "tiny.yaml")
 TWO_NODES = "trainer.num_nodes=2"
 MARKER = "hf_MarkerThatMustNeverBeWritten"
@@ -63,15 +58,7 @@ LONG = "trainer.max_steps=200"
 
 
 def write_recipe(folder):
-    (folder / "tiny.yaml").write_text(RECIPE)
-    (folder / "text.txt").write_text("A stitch in time saves nine, and many hands make light work. " * 40)
-
-
-def write_program(path, text):
-    path.parent.mkdir(exist_ok=True)
-    path.write_text(text)
-    path.chmod(0o755)
-    return path
+    write_tiny(folder, RECIPE, "A stitch in time saves nine, and many hands make light work. " * 40)
 
 
 def held(folder, starts=1):
@@ -90,7 +77,7 @@ def wait_until_held(folder, start=0):
 
 
 def series(folder, name, field="loss"):
-    return [line[field] for line in json_lines((folder / "results" / name / "metrics.jsonl").read_text())]
+    return [line[field] for line in read_metrics(folder / "results" / name)]
 
 
 def weights(folder, name):

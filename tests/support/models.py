@@ -5,6 +5,10 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 ALL_TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+TEMPLATE = (
+    "{% for message in messages %}{{ '<turn>' + message['role'] + '\\n' + message['content'] + '</s>' }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ '<turn>assistant\\n' }}{% endif %}"
+)
 
 
 def save_tiny_llama(folder, seed=0, max_shard_size="1GB", **changes):

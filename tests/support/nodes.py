@@ -1,4 +1,4 @@
-"""Agents, started one by one as a scheduler would, and the hosts that they run on."""
+"""Agents, started one by one as a scheduler would, and a stand-in for their engine."""
 
 import json
 import os
@@ -7,26 +7,18 @@ import socket
 import subprocess
 from pathlib import Path
 
-from support.programs import BIN, json_lines
-from support.servers import may_unshare, need, unavailable, wait_for
+from support.programs import BIN
+from support.servers import wait_for
 from support.stand_ins import write_script
+from support.tiny import RUN, recipe_text, write_tiny
 
-RECIPE = """\
-run: {name: tiny}
-trainer: {max_steps: 6, accelerator: cpu, log_every_n_steps: 1}
-model:
-  num_hidden_layers: 1
-  hidden_size: 16
-  num_attention_heads: 2
-  intermediate_size: 32
-  max_context_width: 16
-  train_batch_size: 1
-  lr_decay_iters: 100
-  optim: {lr: 1e-2, sched: {warmup_steps: 2}}
-  data: {train_dir: text.txt, tokenizer_name: bytes}
-"""
-RUN = ("run", "tiny.yaml")
-ENDLESS = "trainer.max_steps=1000000"
+RECIPE = recipe_text(
+    {"max_steps": 6, "log_every_n_steps": 1},
+    train_batch_size=1,
+    lr_decay_iters=100,
+    optim={"lr": 1e-2, "sched": {"warmup_steps": 2}},
+)
+STOPPED = 75  # The exit status of an agent that a signal has stopped.
 SAVE_EVERY = "exp_manager.checkpoint_callback_params.every_n_train_steps"
 
 # What a stand-in for the engine can say.
@@ -44,8 +36,7 @@ echo "$attempt" >> "starts$RANK"
 
 
 def write_inputs(folder):
-    (folder / "tiny.yaml").write_text(RECIPE)
-    (folder / "text.txt").write_text(" ".join(str(number**3) for number in range(60)))
+    write_tiny(folder, RECIPE, " ".join(str(number**3) for number in range(60)))
 
 
 def stand_in(folder, body):
@@ -61,8 +52,8 @@ def attempts(run_dir):
     return json.loads((run_dir / "attempts.json").read_text())["attempts"]
 
 
-def series(run_dir, field):
-    return [line[field] for line in json_lines((run_dir / "metrics.jsonl").read_text())]
+def outcomes(run_dir):
+    return [attempt["outcome"] for attempt in attempts(run_dir)]
 
 
 def is_alive(process):
@@ -70,52 +61,6 @@ def is_alive(process):
         return Path(f"/proc/{process}/stat").read_text().rpartition(") ")[2][0] != "Z"
     except (FileNotFoundError, ProcessLookupError):
         return False
-
-
-def need_namespaces():
-    if not may_unshare():
-        unavailable("creating namespaces needs root")
-
-
-def with_mount(*arguments):
-    """The words before a command that is to see one more mount."""
-    need_namespaces()
-    count = len(arguments)
-    script = f'mount "${{@:1:{count}}}" && exec "${{@:{count + 1}}}"'
-    return ["unshare", "--mount", "bash", "-c", script, "-", *map(str, arguments)]
-
-
-class Hosts:
-    """Network namespaces. Each is known by the words that run a command in it."""
-
-    def __init__(self):
-        self.holders = []
-
-    def __call__(self):
-        need_namespaces()
-        script = f"{need('ip')} link set lo up && echo ready && exec sleep 3000"
-        self.holders.append(
-            subprocess.Popen(["unshare", "--net", "sh", "-c", script], stdout=subprocess.PIPE)
-        )
-        assert self.holders[-1].stdout.readline()
-        return ["nsenter", "--net", "--target", str(self.holders[-1].pid)]
-
-    def pair(self):
-        """At 10.77.0.1 and 10.77.0.2, joined by the link `wire`."""
-        first, second = self(), self()
-        self.ip(first, f"link add wire type veth peer wire netns {second[-1]}")
-        for number, host in enumerate((first, second), 1):
-            self.ip(host, f"address add 10.77.0.{number}/24 dev wire")
-            self.ip(host, "link set wire up")
-        return first, second
-
-    def ip(self, host, words):
-        subprocess.run([*host, need("ip"), *words.split()], check=True)
-
-    def close(self):
-        for holder in self.holders:
-            holder.kill()
-            holder.communicate()
 
 
 class Agent:

@@ -7,6 +7,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(os.environ.get("BRAISE_BIN", ROOT / "build" / "bin"))
+USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+CACHE = Path(os.environ.get("BRAISE_CACHE") or USER_CACHE / "braise")
 
 
 def json_lines(text):
@@ -16,6 +18,14 @@ def json_lines(text):
 def write_json_lines(path, records):
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return path
+
+
+def read_metrics(run_dir):
+    return json_lines((run_dir / "metrics.jsonl").read_text())
+
+
+def series(run_dir, field):
+    return [line[field] for line in read_metrics(run_dir)]
 
 
 class Braise:

@@ -7,6 +7,8 @@ import socket
 import subprocess
 from dataclasses import dataclass
 
+import pytest
+
 from support.programs import BIN
 
 
@@ -44,6 +46,12 @@ class Layout:
         axes = f"d{self.data}-t{self.tensor}-c{self.context}-p{self.pipeline}"
         axes += f"-e{self.expert}" if self.expert > 1 else ""
         return f"{axes}-{self.strategy}{self.shard_degree or ''}{'' if self.sequence_parallel else '-no-sp'}"
+
+
+def case(method, *overrides, marks=(), **degrees):
+    """The parameters `method`, `layout` and `overrides` of a test."""
+    layout = Layout(**degrees)
+    return pytest.param(method, layout, overrides, marks=marks, id=f"{method}-{layout}")
 
 
 def rank_environment(rank, world, address, port):

@@ -7,6 +7,9 @@ from numpy.testing import assert_allclose
 
 TOLERANCE = 1e-4
 
+# The models are tiny and tests run side by side, so further threads would only spin, waiting for each other.
+torch.set_num_threads(1)
+
 
 @dataclass
 class Trained:
@@ -69,6 +72,7 @@ def relative_error(found, expected):
 
 
 def assert_close_tensors(found, expected, tolerance=TOLERANCE):
+    assert found
     assert found.keys() == expected.keys()
     errors = {name: relative_error(found[name], expected[name]) for name in expected}
     assert {name: error for name, error in errors.items() if not error < tolerance} == {}

@@ -7,7 +7,7 @@ import subprocess
 import torch
 from safetensors.torch import load_file
 
-from support.programs import BIN, json_lines, write_json_lines
+from support.programs import BIN, json_lines, read_metrics, write_json_lines
 
 RECIPE = """
 run: {name: test}
@@ -31,6 +31,9 @@ TINY = [
     "model.num_key_value_heads=2",
     "model.intermediate_size=48",
 ]
+POLICY = "exp_manager.checkpoint_callback_params"
+KEEP_EVERY_STEP = [f"{POLICY}.every_n_train_steps=1", f"{POLICY}.save_top_k=-1"]
+NO_OUTPUT = [f"{POLICY}.save_last=false", "exp_manager.export_full_model.save_last=false"]
 
 
 def tokenized_rows(count, seed=0, vocabulary=263, lengths=(3, 60)):
@@ -73,7 +76,7 @@ class Run:
 
     @property
     def metrics(self):
-        return json_lines((self.folder / "metrics.jsonl").read_text())
+        return read_metrics(self.folder)
 
     def series(self, field):
         return [line[field] for line in self.metrics]
@@ -97,6 +100,7 @@ class Run:
             )
             assert whole[box].isnan().all(), "saved twice"
             whole[box] = files[piece["file"]][piece["key"]]
+        assert tensors, f"{folder} holds no {kind}"
         return tensors
 
     def first_gradients(self):
@@ -107,14 +111,18 @@ class Run:
         factor = (1 - optimizer["beta1"]) * clipping
         return {name: moment / factor for name, moment in self.state("exp_avg", 1).items()}
 
-    def ask(self, *requests):
-        """The engine's answers to generation requests, from the newest checkpoint."""
+    def trained_job(self):
+        """The path of a job.json that takes its weights from the newest checkpoint."""
         job = self.job
         job["checkpoint"]["resume_from"] = str(self.checkpoints[max(self.checkpoints)])
-        path = self.braise.folder / "ask.json"
+        path = self.braise.folder / "trained.json"
         path.write_text(json.dumps(job))
+        return path
+
+    def ask(self, *requests):
+        """The engine's answers to generation requests."""
         lines = "".join(json.dumps(request) + "\n" for request in requests)
-        return json_lines(engine("generate", path, stdin=lines).stdout)
+        return json_lines(engine("generate", self.trained_job(), stdin=lines).stdout)
 
     def logits(self, ids):
         return torch.tensor(self.ask({"ids": ids, "logits": True})[0]["values"])
@@ -124,12 +132,6 @@ def engine(*words, status=0, stdin=""):
     result = subprocess.run([BIN / "braise-engine", *words], input=stdin, capture_output=True, text=True)
     assert result.returncode == status, result.stderr
     return result
-
-
-KEEP_EVERY_STEP = [
-    "exp_manager.checkpoint_callback_params.every_n_train_steps=1",
-    "exp_manager.checkpoint_callback_params.save_top_k=-1",
-]
 
 
 def tuning(braise, name, base, rows, *overrides):

@@ -14,12 +14,8 @@ from pathlib import Path
 
 import pytest
 
-from support.programs import Braise
+from support.programs import CACHE, Braise
 
-CACHE = Path(
-    os.environ.get("BRAISE_CACHE")
-    or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "braise"
-)
 SERVERS = CACHE / "envs" / "servers"
 # The environment of tests/servers.yml comes last, so that its Python hides nobody's.
 PATH = os.pathsep.join([os.environ["PATH"], "/usr/sbin", "/sbin", str(SERVERS / "bin")])
@@ -52,6 +48,11 @@ def may_unshare():
     return subprocess.run(["unshare", *NAMESPACES, "--fork", "true"], capture_output=True).returncode == 0
 
 
+def need_namespaces():
+    if not may_unshare():
+        unavailable("creating namespaces needs root")
+
+
 def wait_for(condition, what, seconds=180, pause=0.2):
     """The first true result of `condition`. `what` may be a function, to describe the state at the end."""
     deadline = time.monotonic() + seconds
@@ -70,8 +71,7 @@ class Namespace:
 
     def __init__(self, setup="", env=None):
         need("ip")
-        if not may_unshare():
-            unavailable("creating namespaces needs root")
+        need_namespaces()
         # Short, for the sake of socket paths.
         self.dir = Path(tempfile.mkdtemp(prefix="ns", dir="/tmp"))
         self.dir.chmod(0o755)

@@ -2,7 +2,6 @@
 
 import base64
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -12,12 +11,11 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from support.programs import BIN
+from support.programs import BIN, CACHE
 
 REAL_TOKENIZERS = ["gpt2", "smollm2", "llama3", "mistral", "mistral-legacy"]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-CACHE = Path(os.environ.get("BRAISE_CACHE") or USER_CACHE / "braise") / "test-tokenizers-1"
+CONVERTED = CACHE / "test-tokenizers-1"
 
 
 class DriverError(Exception):
@@ -152,11 +150,11 @@ def real_tokenizer(name):
     if name in ("gpt2", "smollm2"):
         model = SMOLLM2 if name == "smollm2" else "openai-community/gpt2"
         return Path(snapshot_download(model, allow_patterns=["tokenizer*", "config.json", "generation_*"]))
-    folder = CACHE / name
+    folder = CONVERTED / name
     if not folder.exists():
         tokenizer, config = convert_llama3() if name == "llama3" else convert_mistral(name != "mistral")
-        CACHE.mkdir(parents=True, exist_ok=True)
-        staging = Path(tempfile.mkdtemp(dir=CACHE))
+        CONVERTED.mkdir(parents=True, exist_ok=True)
+        staging = Path(tempfile.mkdtemp(dir=CONVERTED))
         tokenizer.save(str(staging / "tokenizer.json"), pretty=False)
         (staging / "tokenizer_config.json").write_text(json.dumps(config))
         try:

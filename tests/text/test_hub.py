@@ -4,9 +4,6 @@ import hashlib
 import json
 import os
 import random
-import ssl
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -14,6 +11,7 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
+from support.stand_ins import speak_https
 from support.text import SMOLLM2, Driver
 
 TOKENIZER, CONFIG_AND_TOKENIZER, EVERYTHING = range(3)
@@ -323,15 +321,7 @@ def test_names_from_the_server_stay_inside_the_cache(hub, where):
 
 
 def test_certificates_are_checked_against_the_named_bundle(hub, tmp_path):
-    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
-    options = "req -x509 -nodes -newkey ed25519 -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    openssl = Path(sys.executable).with_name("openssl")
-    subprocess.run(
-        [openssl, *options.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True
-    )
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(certificate, key)
-    hub.front.socket = context.wrap_socket(hub.front.socket, server_side=True)
+    certificate = speak_https(hub.front, tmp_path)
     hub.url = hub.url.replace("http:", "https:")
     assert "SSL_CERT_FILE" in hub.refuses(status=1)
     for variable in ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"):

@@ -9,8 +9,9 @@ from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from peft import LoraConfig, PeftModel, get_peft_model
 from PIL import Image
 from safetensors.torch import load_file
+from support.models import ALL_TARGETS
 from support.programs import Braise, write_json_lines
-from support.ranks import Layout
+from support.ranks import Layout, case
 from support.reference import (
     assert_close_tensors,
     assert_matches,
@@ -26,18 +27,7 @@ from transformers import AutoProcessor
 
 full = pytest.mark.full
 STEPS = 10
-LINEAR = [
-    "q_proj",
-    "k_proj",
-    "v_proj",
-    "o_proj",
-    "gate_proj",
-    "up_proj",
-    "down_proj",
-    "fc1",
-    "fc2",
-    "multi_modal_projector",
-]
+LINEAR = [*ALL_TARGETS, "fc1", "fc2", "multi_modal_projector"]
 SIZES = [(9, 11), (30, 14), (13, 44), (31, 29), (70, 12), (15, 61), (40, 15), (12, 27)]
 # Each user turn's parts. Text before the first image, images in a row and apart, and none at all.
 CHATS = [["it"], ["t"], ["tiit"], ["it", "ti"], ["t", "itit"], ["ti"], ["iii", "t"]]
@@ -192,17 +182,12 @@ def test_qlora_starts_from_the_base_that_bitsandbytes_would_hold(lessons):
     )
 
 
-def case(method, *overrides, marks=(), **degrees):
-    layout = Layout(**degrees)
-    return pytest.param(method, [*layout.overrides, *overrides], marks=marks, id=f"{method}-{layout}")
-
-
 RECOMPUTE = ["model.activation_checkpointing=true", "model.offload_activations=true"]
 
 
 # With one row in a micro-batch, some have no image, and on two ranks some have no row.
 @pytest.mark.parametrize(
-    ("method", "overrides"),
+    ("method", "layout", "overrides"),
     [
         case("full", "model.fused_kernels=false", *RECOMPUTE),
         case("full", data=2),
@@ -216,9 +201,11 @@ RECOMPUTE = ["model.activation_checkpointing=true", "model.offload_activations=t
         case("full", data=2, context=2, pipeline=2, strategy="shard_grad_op", marks=full),
     ],
 )
-def test_any_layout_trains_as_one_process(lessons, request, method, overrides):
+def test_any_layout_trains_as_one_process(lessons, method, layout, overrides):
     batch = ["model.train_batch_size=1", "model.global_batch_size=3", "trainer.max_steps=4"]
-    run = lessons.run(f"in-{request.node.callspec.id}", *lessons.method(method), *batch, *overrides).train()
+    run = lessons.run(f"{method}-{layout}", *lessons.method(method), *batch).train(
+        *layout.overrides, *overrides
+    )
     expected = lessons.one_process(method)
     for field in ("loss", "grad_norm"):
         assert run.series(field) == pytest.approx(expected.series(field)[:4], rel=1e-4)

@@ -1,0 +1,23 @@
+"""The smallest run worth starting, for tests of what happens around training."""
+
+import yaml
+
+RUN = ("run", "tiny.yaml")
+ENDLESS = "trainer.max_steps=100000000"
+MODEL = {
+    "num_hidden_layers": 1,
+    "hidden_size": 16,
+    "num_attention_heads": 2,
+    "intermediate_size": 32,
+    "max_context_width": 16,
+    "data": {"train_dir": "text.txt", "tokenizer_name": "bytes"},
+}
+
+
+def recipe_text(trainer, **model):
+    return yaml.safe_dump({"trainer": {"accelerator": "cpu", **trainer}, "model": MODEL | model})
+
+
+def write_tiny(folder, recipe, text):
+    (folder / "tiny.yaml").write_text(recipe)
+    (folder / "text.txt").write_text(text)
