@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from datetime import date
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -213,6 +214,20 @@ def test_tool_calls_pass_through_json_csv_and_parquet(data, save, tmp_path, chat
     ]
     expected = chat(chat_tokenizer, *turns, tools=json.dumps(tools))
     assert data.preview(paths, tokenizer_name=chat_tokenizer.folder) == [expected] * 5
+
+
+def test_a_message_may_carry_a_time_that_the_template_does_not_write(data, tmp_path, chat_tokenizer):
+    def save_with_times(**more):
+        messages = [turn("user", "Q", timestamp=date(2024, 1, 2)), turn("assistant", "A", **more)]
+        pq.write_table(pa.table({"conversation": [messages]}), tmp_path / "my.parquet")
+
+    save_with_times()
+    expected = chat(chat_tokenizer, ("user", "Q", False), ("assistant", "A", True))
+    assert data.preview("my.parquet", tokenizer_name=chat_tokenizer.folder) == [expected]
+    save_with_times(tool_calls=[{"function": {"name": "book", "arguments": {"on": date(2024, 1, 3)}}}])
+    assert "a type that Braise does not read" in data.refusal(
+        "my.parquet", tokenizer_name=chat_tokenizer.folder
+    )
 
 
 def test_chats_that_arrow_holds_as_json_text(data, tmp_path, chat_tokenizer):

@@ -12,9 +12,10 @@ namespace braise::jinja {
 namespace {
 
 std::string_view kind_name(Kind kind) {
-  constexpr std::string_view kNames[] = {"undefined",   "none",   "a boolean", "an integer",  "a float",
-                                         "text",        "a list", "a tuple",   "a generator", "a dict",
-                                         "a namespace", "a loop", "a macro",   "a method"};
+  constexpr std::string_view kNames[] = {
+      "undefined",   "none",   "a boolean", "an integer",  "a float",
+      "text",        "a list", "a tuple",   "a generator", "a dict",
+      "a namespace", "a loop", "a macro",   "a method",    "a value of a type that Braise does not read"};
   return kNames[static_cast<int>(kind)];
 }
 
@@ -192,6 +193,7 @@ Value from_json(const Json& json, char origin) {
   if (json.is_number_integer()) return integer(json.get<int64_t>());
   if (json.is_number()) return real(json.get<double>());
   if (json.is_null()) return none();
+  if (json.is_binary()) return {Kind::kOpaque};
   Values values;
   for (const Json& element : json) values.push_back(from_json(element, origin));
   Value container = list(std::move(values), json.is_object() ? Kind::kDict : Kind::kList);

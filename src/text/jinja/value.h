@@ -37,6 +37,7 @@ enum class Kind {
   kLoop,
   kMacro,
   kMethod,  // `dict.items` without a call.
+  kOpaque,  // From a table's cell that JSON cannot hold, such as a time. It may be there, but not be used.
 };
 
 struct Items;
