@@ -17,6 +17,7 @@ constexpr const char* kFinishRecord = "finished";
 constexpr std::array kCheckpointFolders = {"full", "peft_full", "sharded", "peft_sharded", kFinishRecord};
 
 constexpr const char* kMergedFolder = "final-model";
+// All that train/export.cpp and `braise export` may write, apart from numbered weight files.
 constexpr std::array kExportFiles = {"config.json",
                                      "generation_config.json",
                                      "tokenizer.json",
@@ -26,6 +27,8 @@ constexpr std::array kExportFiles = {"config.json",
                                      "model.safetensors.index.json",
                                      "adapter_config.json",
                                      "adapter_model.safetensors",
+                                     "preprocessor_config.json",
+                                     "braise_base.json",
                                      ".braise-export.json"};
 
 // The local time, with a count after it if need be.

@@ -182,6 +182,17 @@ def test_fresh_leaves_the_user_s_logs(braise, tmp_path):
     assert len(list(tmp_path.glob("project.earlier-*/logs/*"))) == 1
 
 
+def test_a_longer_lora_run_replaces_its_own_export(braise, tmp_path):
+    braise(*RUN, "run.name=base")
+    base = "model.hf_model_name_or_path=results/base/model"
+    words = (*RUN, base, "model.peft.peft_type=lora", f"{FINAL_EXPORT}=final")
+    braise(*words)
+    adapter = tmp_path / "final" / "adapter_model.safetensors"
+    before = adapter.read_bytes()
+    braise(*words, "trainer.max_steps=4")
+    assert adapter.read_bytes() != before
+
+
 def test_a_longer_run_spares_what_was_added_to_its_export(braise, tmp_path):
     words = (*RUN, f"{FINAL_EXPORT}=final")
     braise(*words)
