@@ -100,6 +100,29 @@ class CacheUpdate {
   std::vector<std::pair<std::unique_ptr<AtomicDirectory>, std::function<bool()>>> staged_;
 };
 
+// `bytes` counts what has been read of all files.
+std::string hash_file(const fs::path& path, int64_t max_records, int64_t& bytes,
+                      const Progress& show_progress) {
+  // A few records, as for a rehearsal, are no reason to read a large file to its end.
+  constexpr int64_t kFewRecords = 1000;
+  constexpr int64_t kBytesForFewRecords = int64_t{64} << 20;
+  const int64_t enough =
+      max_records > 0 && max_records <= kFewRecords ? bytes + kBytesForFewRecords : INT64_MAX;
+  Hasher content;
+  ByteStream stream(path);
+  for (std::string_view piece = stream.next(); !piece.empty(); piece = stream.next()) {
+    if (bytes >= enough) {
+      content.update_field(fmt::format("{} {} {}", path.string(), fs::file_size(path),
+                                       fs::last_write_time(path).time_since_epoch().count()));
+      break;
+    }
+    content.update(piece);
+    bytes += std::ssize(piece);
+    show_progress("Reading the data: " + format_bytes(bytes));
+  }
+  return content.hex();
+}
+
 std::string cache_key(const std::vector<SourceFile>& files, const Job& job, const TextModel* tokenizer,
                       const Progress& show_progress) {
   const DataSpec& data = job.data;
@@ -111,14 +134,8 @@ std::string cache_key(const std::vector<SourceFile>& files, const Job& job, cons
   key.update_field(fmt::format("{} {}", data.max_records, data.template_pairs));
   int64_t bytes = 0;
   for (const SourceFile& file : files) {
-    Hasher content;
-    ByteStream stream(file.path);
-    for (std::string_view piece = stream.next(); !piece.empty(); piece = stream.next()) {
-      content.update(piece);
-      bytes += std::ssize(piece);
-      show_progress("Reading the data: " + format_bytes(bytes));
-    }
-    key.update_field(fmt::format("{} {}", static_cast<int>(file.format), content.hex()));
+    key.update_field(fmt::format("{} {}", static_cast<int>(file.format),
+                                 hash_file(file.path, data.max_records, bytes, show_progress)));
   }
   if (job.model.architecture.learned_positions)
     key.update_field(std::to_string(job.model.architecture.max_positions));

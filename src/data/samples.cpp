@@ -498,6 +498,7 @@ std::string hash_images(std::span<const SourceFile> files, const Job& job,
   std::erase_if(tables, [](const SourceFile& file) { return file.format == FileFormat::kText; });
   Hasher hasher;
   int64_t bytes = 0;
+  int64_t records = 0;
   const std::function<bool(Sample&)> consume = [&](Sample& sample) {
     hasher.update_field(std::to_string(sample.images.size()));
     for (const std::string& image : sample.images) {
@@ -505,7 +506,7 @@ std::string hash_images(std::span<const SourceFile> files, const Job& job,
       bytes += std::ssize(image);
     }
     show_progress("Reading the images: " + format_bytes(bytes));
-    return true;
+    return ++records != job.data.max_records;
   };
   Pipeline(tables, job, nullptr, Depth::kImagesOnly, consume).run();
   return hasher.hex();

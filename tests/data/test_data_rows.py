@@ -296,3 +296,12 @@ def test_real_corpora_tokenize_as_they_would_whole(data, tmp_path, test_data, co
     expected = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
     rows = data.rows("a.txt", tokenizer_name=folder, max_context_width=1 << 20)
     assert all_ids(rows)[:-1] == expected
+
+
+def test_a_few_records_of_a_huge_file_are_prepared_without_reading_the_rest(data, tmp_path):
+    for word in ("old", "new"):
+        with (tmp_path / "huge.jsonl").open("w") as file:
+            file.writelines(json.dumps({"text": f"{word} {number}"}) + "\n" for number in range(10_000))
+            file.truncate(1 << 40)
+        assert data.texts("huge.jsonl", max_records=2, held_out_share=0) == [f"{word} 0", f"{word} 1"]
+    (tmp_path / "huge.jsonl").unlink()
