@@ -288,8 +288,10 @@ class Training {
       // Until the engine has started it may still refuse the job, and then all is taken back.
       const bool refused = dynamic_cast<const InputError*>(&error) != nullptr;
       if (refused ? !agent_.has_trained() : !agent_.has_started_ranks()) throw;
-      preparation_->changes().keep();
-      flush_after_failure();
+      if (preparation_) {  // A replacement may have got no further than meeting the others.
+        preparation_->changes().keep();
+        flush_after_failure();
+      }
       const std::string message = fmt::format("{}\n{}", error.what(), how_to_continue(job_));
       if (dynamic_cast<const Interrupted*>(&error) != nullptr) throw Interrupted(message);
       if (refused || dynamic_cast<const LastingFailure*>(&error) != nullptr) throw LastingFailure(message);

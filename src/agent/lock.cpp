@@ -23,6 +23,8 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using namespace std::chrono_literals;
 
+// A live holder is respected whatever its version, so later ones may only add fields.
+constexpr int kLockVersion = 1;
 constexpr auto kTouchEvery = 1s;
 // A holder that has not touched its file for this long is dead.
 constexpr auto kLease = 15s;
@@ -119,7 +121,9 @@ bool SharedLock::is_alone() const {
 RunLock::RunLock(const fs::path& folder, const std::string& submission) : file_(folder) {
   acquire(submission);
   clear_status();
-  const std::string text = json_text(LockHolder{::getpid(), host_name(), machine_id(), submission});
+  Json holder = LockHolder{::getpid(), host_name(), machine_id(), submission};
+  holder["version"] = kLockVersion;
+  const std::string text = json_text(holder);
   if (::ftruncate(file_.descriptor(), 0) == 0) {
     if (::write(file_.descriptor(), text.data(), text.size()) == std::ssize(text)) claim_ = text;
     ::fsync(file_.descriptor());

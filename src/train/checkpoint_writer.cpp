@@ -81,12 +81,10 @@ void write_checkpoint(const HostState& state, Manifest manifest, const Checkpoin
   const fs::path folder = checkpoint_path(manifest.job, step);
   const std::string file = fmt::format("rank_{}.safetensors", peers.rank());
   std::optional<AtomicDirectory> directory;
-  const fs::path staging =
-      together(peers,
-               [&] {
-                 return disks.is_keeper() ? directory.emplace(folder).staging().string() : "";
-               })[disks.keeper()]
-          .get<std::string>();
+  const std::vector<Json> stagings =
+      together(peers, [&] { return disks.is_keeper() ? directory.emplace(folder).staging().string() : ""; });
+  const fs::path staging = stagings[disks.keeper()].get<std::string>();
+  const bool is_split = std::ranges::count(stagings, Json("")) + 1 < peers.size();
   const std::vector<Json> written =
       together(peers, [&] { return slices_to_json(write_slices(state, staging / file, step)); });
   // No disk publishes until every disk could: if a kill comes between them, the next start finishes the job.
@@ -94,6 +92,8 @@ void write_checkpoint(const HostState& state, Manifest manifest, const Checkpoin
     if (!directory) return Json();
     for (const Json& slices : written)
       std::ranges::move(slices_from_json(slices), std::back_inserter(manifest.slices));
+    if (is_split && list_checkpoints(manifest.job.checkpoint.dir).empty())
+      write_file(staging / kUnconfirmedMark, "");
     write_manifest(staging, manifest);
     return Json();
   });
@@ -107,6 +107,7 @@ void write_checkpoint(const HostState& state, Manifest manifest, const Checkpoin
       fail("{} lacks {} after it was published", folder.string(), file);
     return Json();
   });
+  if (directory && is_split) fs::remove(folder / kUnconfirmedMark);
 }
 
 }  // namespace braise

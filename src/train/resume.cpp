@@ -126,7 +126,8 @@ std::optional<OpenCheckpoint> CheckpointFolder::find_starting_point() const {
       damaged.emplace_back(folder, error.what());
     }
   }
-  if (!found && !damaged.empty()) {
+  if (found && is_keeper()) fs::remove(found->folder / kUnconfirmedMark);
+  if (!found && !damaged.empty() && !lost_a_disk_too_early()) {
     refuse("the run has no whole checkpoint: {}. Restore it from a copy, or add --fresh to start again",
            damaged.front().second);
   }
@@ -135,10 +136,20 @@ std::optional<OpenCheckpoint> CheckpointFolder::find_starting_point() const {
   if (found) check_resumable(found->manifest.job, job_, found->folder);
   for (const auto& [folder, cause] : damaged) {
     emit_message("warning", fmt::format("skipping a damaged checkpoint, and going back to step {}: {}",
-                                        found->manifest.progress.step, cause));
+                                        found ? found->manifest.progress.step : 0, cause));
     if (is_keeper()) set_aside(folder);
   }
   return found;
+}
+
+bool CheckpointFolder::lost_a_disk_too_early() const {
+  const std::vector<fs::path> own = list_checkpoints(job_.checkpoint.dir);
+  const bool unconfirmed =
+      std::ranges::all_of(own, [](const fs::path& folder) { return fs::exists(folder / kUnconfirmedMark); });
+  const auto count = [&](bool answer) { return std::ranges::count(peers_.exchange(answer), Json(true)); };
+  if (count(own.empty()) == 0) return false;
+  // The agent has filled a new disk from the bucket, if a whole checkpoint ever got there.
+  return !job_.buckets.checkpoints.empty() || count(unconfirmed) == peers_.size();
 }
 
 void CheckpointFolder::mark_finished(const Progress& progress) const {

@@ -10,6 +10,9 @@
 // together, and has the same outcome on every rank.
 namespace braise {
 
+// Separate disks cannot publish in one step. A run's first checkpoint holds this empty file until all have.
+inline constexpr const char* kUnconfirmedMark = ".unconfirmed";
+
 struct OpenCheckpoint {
   fs::path folder;
   Manifest manifest;
@@ -49,6 +52,8 @@ class CheckpointFolder {
   std::vector<fs::path> list_on_all_disks() const;
   // After a kill that left the newest checkpoint published on only some disks.
   void finish_publishing() const;
+  // Whether a disk was lost before the run had any checkpoint that could have outlived it.
+  bool lost_a_disk_too_early() const;
 
   const Job& job_;
   const Peers& peers_;

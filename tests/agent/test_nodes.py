@@ -1,5 +1,6 @@
 """Agents on several nodes."""
 
+import fcntl
 import json
 import shutil
 import signal
@@ -73,6 +74,22 @@ def test_a_new_job_finishes_a_save_that_only_one_disk_had_published(agents, tmp_
     saves = disks[1] / "tiny/checkpoints/sharded"
     (saves / "step_3").rename(saves / ".step_3.partial-0badcafe")
     assert "Resuming after step 3" in all_end(agents.nodes(agents.submit(TWO), prefixes=prefixes), 0)[0]
+
+
+def test_a_lost_disk_starts_the_run_again_only_if_no_checkpoint_was_ever_whole(braise, agents, tmp_path):
+    disks = [tmp_path / f"disk{node}" for node in range(2)]
+    for disk in disks:
+        disk.mkdir()
+    prefixes = [with_mount("--bind", disk, tmp_path / "results") for disk in disks]
+    all_end(agents.nodes(agents.submit(TWO, "trainer.max_steps=3"), prefixes=prefixes), 0)
+    shutil.rmtree(disks[1] / "tiny")
+    assert "no whole checkpoint" in all_end(agents.nodes(agents.submit(TWO), prefixes=prefixes), 2)[0]
+
+    saves = disks[0] / "tiny/checkpoints/sharded"
+    (saves / "step_3/.unconfirmed").touch()
+    assert "going back to step 0" in all_end(agents.nodes(agents.submit(TWO), prefixes=prefixes), 0)[0]
+    assert (saves / "damaged_1_step_3/rank_0.safetensors").exists()
+    assert_curve_of_one_rank(braise, disks[0] / "tiny", 2)
 
 
 def test_time_slices_shorter_than_the_save_interval_add_up_and_fresh_acts_once(braise, agents, run_dir):
@@ -151,6 +168,19 @@ def test_the_others_wait_for_a_killed_node_s_replacement(agents, tmp_path, run_d
         ["killed", "lost_node"][victim],
         "finished",
     ]
+
+
+def test_a_replacement_that_finds_the_run_taken_says_so(agents, tmp_path, run_dir):
+    env = stand_in(tmp_path, """start; say checkpoint '"step":3,"path":"step_3"'; exec sleep 3000""")
+    submission = agents.submit(TWO)
+    first, second = agents.nodes(submission, env=env)
+    wait_for(lambda: any("step_3" in log.read_text() for log in run_dir.glob("logs/*.rank1.log")), "a save")
+    first.signal(signal.SIGKILL)
+    first.ends(-signal.SIGKILL)
+    with (run_dir / ".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        for said in all_end([agents.node(submission, 0, env=env), second], 3):
+            assert "in use by another run" in said
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import subprocess
 
 import pytest
 from support.aws import RECIPE, TEXT, Seaweed, Tap, aws_environment, free_ports, metrics
-from support.programs import BIN, Braise
+from support.programs import BIN, ROOT, Braise
 from support.servers import may_unshare, unavailable, wait_for
 
 SAVES = "exp_manager.checkpoint_callback_params"
@@ -289,7 +289,7 @@ def train(site):
     disk = site.folder / "disk"
     disk.mkdir()
 
-    def train(generation, steps, *overrides):
+    def train(generation, steps, *overrides, first_disk=None):
         cluster = [
             "cluster=slurm",
             "trainer.num_nodes=2",
@@ -300,7 +300,7 @@ def train(site):
         frozen = site.folder / generation
         frozen.mkdir()
         shutil.copy(next(file for file in files if file.endswith("submission.json")), frozen)
-        disks = [site.host(f"{generation}{rank}").folder for rank in range(2)]
+        disks = [first_disk or site.host(f"{generation}0").folder, site.host(f"{generation}1").folder]
         place = {"NNODES": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_ports(1)[0])}
         script = 'mount --bind "$1" "$2" && exec "$3" node "$4"'
         nodes = [
@@ -332,6 +332,15 @@ def test_two_hosts_each_send_and_fetch_their_own_files(site, train):
     assert metrics(disks[0] / "test") == metrics(unbroken)
     assert site.whole_steps() == [6] and site.keys("run/.uploads") == []
     site.check_order_of_requests(ranks=2)
+
+
+def test_a_host_lost_before_the_first_upload_ended_starts_the_run_again(site, train):
+    survivor = train("old", 2)[0]
+    for file in ("manifest.json", "rank_1.safetensors"):
+        site.remove(f"run/sharded/step_2/{file}")
+    train("new", 6, first_disk=survivor)
+    assert (survivor / "test/checkpoints/sharded/damaged_1_step_2/rank_0.safetensors").exists()
+    assert site.get("run/full/steps_6/model.safetensors") == weights(site.unbroken("trainer.devices=2"))
 
 
 def test_all_hosts_go_back_when_one_finds_its_file_damaged(site, train):
@@ -392,3 +401,15 @@ def test_the_export_of_an_earlier_end_is_replaced(site):
     host(*words, "exp_manager.export_full_model.save_last=false")
     host(*words)
     assert site.get("final/model.safetensors") == weights(site.unbroken())
+
+
+def test_an_export_that_the_first_release_uploaded_is_replaced(site):
+    record = (ROOT / "tests/stored/version-1-records/braise-upload.json").read_bytes()
+    site.put("final/.braise-upload.json", record)
+    for file in [*json.loads(record)["files"], "README.md"]:
+        site.put(f"final/{file}", b"earlier")
+    host = site.host("host")
+    host(*site.words, f"{FINAL}={site.address}/final")
+    assert site.get("final/model.safetensors") == weights(host.run)
+    assert site.get("final/README.md") == b"earlier"
+    assert "chat_template.jinja" not in site.keys("final")

@@ -49,3 +49,13 @@ def test_a_stored_checkpoint_exports_what_it_did(braise):
     braise("export", "results/full/checkpoints/sharded/step_3", "--output", "again")
     before, after = (braise.folder / name / "model.safetensors" for name in ("results/full/model", "again"))
     assert before.read_bytes() == after.read_bytes()
+
+
+def test_a_stored_record_of_attempts_is_continued(braise):
+    shutil.copytree(HERE / "version-1", braise.folder, symlinks=True, dirs_exist_ok=True)
+    record = Path(shutil.copy(HERE / "version-1-records/attempts.json", braise.folder / "results/full"))
+    earlier = json.loads(record.read_text())["attempts"]
+    braise("run", "recipe.yaml", "run.name=full", "trainer.max_steps=4")
+    *kept, new = json.loads(record.read_text())["attempts"]
+    assert [{field: now[field] for field in then} for now, then in zip(kept, earlier, strict=True)] == earlier
+    assert (new["first_step"], new["last_step"]) == (3, 4)
