@@ -43,6 +43,24 @@ Tensor Dropout::backward(const Tensor& gradient, const Pass& pass) const {
   return masked;
 }
 
+Tensor Gate::forward(const Tensor& branch, Tensors* saved) const {
+  if (!weight_) return branch;
+  if (saved != nullptr && weight_->info().storage == Storage::kTrainable) (*saved)[role_] = branch;
+  return branch * factor();
+}
+
+Tensor Gate::backward(const Tensor& gradient, Tensors& saved) const {
+  if (!weight_) return gradient;
+  if (const Tensor branch = take(saved, role_); branch.defined()) add_gradient(gradient, branch);
+  return gradient * factor();
+}
+
+void Gate::add_gradient(const Tensor& gradient, const Tensor& branch) const {
+  const Weight& weight = weight_.value();
+  weight.gradient().add_((1 - weight.value().to(at::kFloat).tanh().square()) *
+                         (gradient * branch).sum(at::kFloat));
+}
+
 Branch::Backward backward_to_input(const Linear& first, const Tensor& gradient, const Pass& pass,
                                    Tensors& saved) {
   Linear::Backward backward = first.backward_input(gradient, pass, saved);

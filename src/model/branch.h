@@ -41,6 +41,24 @@ class Dropout {
   double rate_;
 };
 
+// Multiplies a branch by the tanh of a learned number, if the unit has one for `role`.
+class Gate {
+ public:
+  Gate(const Unit& unit, std::string role) : role_(std::move(role)), weight_(unit.find(role_)) {}
+
+  Tensor forward(const Tensor& branch, Tensors* saved) const;
+  // Leaves `gradient` unchanged, and returns it if there is no gate.
+  Tensor backward(const Tensor& gradient, Tensors& saved) const;
+
+  Tensor factor() const { return weight_.value().value().tanh(); }
+  // For an output of factor() * `branch`.
+  void add_gradient(const Tensor& gradient, const Tensor& branch) const;
+
+ private:
+  std::string role_;
+  std::optional<Weight> weight_;
+};
+
 // What a layer adds to the residual stream: attention, or a feed-forward network. Its input is the normed
 // stream with all T tokens, the same on each tensor-parallel rank, and its output [T, H] is this rank's term
 // of a sum over those ranks. So is the gradient of its input.

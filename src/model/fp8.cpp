@@ -29,13 +29,12 @@ Tensor with_zero_rows(const Tensor& x) {
   return missing == 0 ? x : at::constant_pad_nd(x, {0, 0, 0, missing});
 }
 
-Tensor padded_cast(const Kernels& kernels, const Fp8Scaling& scaling, int64_t layer, const Tensor& values,
+Tensor padded_cast(const Fp8Scaling& scaling, int64_t layer, const Tensor& values,
                    Fp8Scaling::Operand operand, bool transposed) {
   const at::ScalarType format = operand == Fp8Scaling::kInput ? at::kFloat8_e4m3fn : at::kFloat8_e5m2;
   const Tensor padded = with_zero_rows(values);
   Tensor cast = transposed ? empty_transposed(padded, format) : empty_as(padded, format);
-  kernels.fp8_cast_(transposed ? Tensor() : cast, transposed ? cast : Tensor(), padded,
-                    scaling.scale(layer, operand), scaling.amax(layer, operand));
+  scaling.cast_(transposed ? Tensor() : cast, transposed ? cast : Tensor(), padded, layer, operand);
   return cast;
 }
 
@@ -60,21 +59,17 @@ bool Fp8Products::is_active() const {
 }
 
 void Fp8Products::observe_input(const Tensor& x) const {
-  placement_.kernels.fp8_cast_({}, {}, with_zero_rows(x), scaling_.scale(index_, Fp8Scaling::kInput),
-                               scaling_.amax(index_, Fp8Scaling::kInput));
+  scaling_.cast_({}, {}, with_zero_rows(x), index_, Fp8Scaling::kInput);
 }
 
 void Fp8Products::observe_gradient(const Tensor& gradient) const {
-  placement_.kernels.fp8_cast_({}, {}, with_zero_rows(gradient),
-                               scaling_.scale(index_, Fp8Scaling::kGradient),
-                               scaling_.amax(index_, Fp8Scaling::kGradient));
+  scaling_.cast_({}, {}, with_zero_rows(gradient), index_, Fp8Scaling::kGradient);
 }
 
 void Fp8Products::forward_(const Tensor& out, const Tensor& x) {
   cast_weight();
   const Tensor cast = empty_as(x, at::kFloat8_e4m3fn);
-  placement_.kernels.fp8_cast_(cast, {}, x, scaling_.scale(index_, Fp8Scaling::kInput),
-                               scaling_.amax(index_, Fp8Scaling::kInput));
+  scaling_.cast_(cast, {}, x, index_, Fp8Scaling::kInput);
   placement_.kernels.fp8_matmul_(out, cast, plain_weight_, scaling_.unscale(index_, Fp8Scaling::kInput),
                                  weight_unscale_, /*accumulate=*/false);
   drop_transient_casts();
@@ -84,8 +79,7 @@ Tensor Fp8Products::backward_input_(const Tensor& input_gradient, const Tensor& 
   cast_weight();
   const Tensor cast = empty_as(gradient, at::kFloat8_e5m2);
   Tensor transposed = weight_.gradient().defined() ? empty_transposed(gradient, at::kFloat8_e5m2) : Tensor();
-  placement_.kernels.fp8_cast_(cast, transposed, gradient, scaling_.scale(index_, Fp8Scaling::kGradient),
-                               scaling_.amax(index_, Fp8Scaling::kGradient));
+  scaling_.cast_(cast, transposed, gradient, index_, Fp8Scaling::kGradient);
   placement_.kernels.fp8_matmul_(input_gradient, cast, transposed_weight_,
                                  scaling_.unscale(index_, Fp8Scaling::kGradient), weight_unscale_,
                                  /*accumulate=*/false);
@@ -95,8 +89,7 @@ Tensor Fp8Products::backward_input_(const Tensor& input_gradient, const Tensor& 
 
 void Fp8Products::backward_weight(const Tensor& transposed_gradient, const Tensor& x) const {
   const Tensor cast = empty_transposed(x, at::kFloat8_e4m3fn);
-  placement_.kernels.fp8_cast_({}, cast, x, scaling_.scale(index_, Fp8Scaling::kInput),
-                               scaling_.amax(index_, Fp8Scaling::kInput));
+  scaling_.cast_({}, cast, x, index_, Fp8Scaling::kInput);
   placement_.kernels.fp8_matmul_(weight_.gradient(), transposed_gradient, cast,
                                  scaling_.unscale(index_, Fp8Scaling::kGradient),
                                  scaling_.unscale(index_, Fp8Scaling::kInput), /*accumulate=*/true);
@@ -104,11 +97,10 @@ void Fp8Products::backward_weight(const Tensor& transposed_gradient, const Tenso
 
 void Fp8Products::forward_(const Tensor& out, const Tensor& x, const RowGroups& groups) {
   cast_weight();
-  multiply_groups_(
-      placement_.kernels, out,
-      padded_cast(placement_.kernels, scaling_, index_, x, Fp8Scaling::kInput, /*transposed=*/false),
-      plain_weight_.chunk(groups.count(), 0), scaling_.unscale(index_, Fp8Scaling::kInput), weight_unscale_,
-      groups);
+  multiply_groups_(placement_.kernels, out,
+                   padded_cast(scaling_, index_, x, Fp8Scaling::kInput, /*transposed=*/false),
+                   plain_weight_.chunk(groups.count(), 0), scaling_.unscale(index_, Fp8Scaling::kInput),
+                   weight_unscale_, groups);
   drop_transient_casts();
 }
 
@@ -116,7 +108,7 @@ void Fp8Products::backward_input_(const Tensor& input_gradient, const Tensor& gr
                                   const RowGroups& groups) {
   cast_weight();
   multiply_groups_(placement_.kernels, input_gradient,
-                   padded_cast(placement_.kernels, scaling_, index_, gradient, Fp8Scaling::kGradient,
+                   padded_cast(scaling_, index_, gradient, Fp8Scaling::kGradient,
                                /*transposed=*/false),
                    transposed_weight_.chunk(groups.count(), 1),
                    scaling_.unscale(index_, Fp8Scaling::kGradient), weight_unscale_, groups);
@@ -128,7 +120,7 @@ void Fp8Products::backward_weight(const Tensor& gradient, const Tensor& x, const
   for (int64_t group = 0; group < groups.count(); ++group) {
     if (groups.rows_of(x, group).size(0) == 0) continue;
     const auto transposed = [&](const Tensor& values, Fp8Scaling::Operand operand) {
-      return padded_cast(placement_.kernels, scaling_, index_, groups.rows_of(values, group), operand,
+      return padded_cast(scaling_, index_, groups.rows_of(values, group), operand,
                          /*transposed=*/true);
     };
     placement_.kernels.fp8_matmul_(gradients[group], transposed(gradient, Fp8Scaling::kGradient),
@@ -180,6 +172,22 @@ Fp8Products& Fp8Scaling::add_layer(Weight weight) {
   return layers_.emplace_back(std::move(weight), placement_, *this, static_cast<int64_t>(layers_.size()));
 }
 
+void Fp8Scaling::cast_(const Tensor& plain, const Tensor& transposed, const Tensor& values, int64_t layer,
+                       Operand operand) const {
+  const int64_t place = layer * kOperands + operand;
+  placement_.kernels.fp8_cast_(plain, transposed, values, scale_.narrow(0, place, 1),
+                               amax_.narrow(0, place, 1));
+}
+
+void Fp8Scaling::begin_step(double gradient_scale) {
+  gradient_scale_ = gradient_scale;
+  const Tensor past = spec_.most_recent ? history_.select(1, 0) : history_.amax(1);
+  const Tensor amax = at::where(is_gradient_, past * gradient_scale, past);
+  // An operand that has only been zero says nothing about the next step, and gets no scaling.
+  unscale_ = at::where(amax > kSmallestAmax, amax / target_, 1.0);
+  scale_ = unscale_.reciprocal();
+}
+
 void Fp8Scaling::end_step() {
   placement_.mesh.stage.all_reduce_(amax_, Reduction::kMax);
   const Tensor newest = at::where(is_gradient_, amax_ / gradient_scale_, amax_);
@@ -197,15 +205,6 @@ std::vector<std::pair<std::string, Tensor>> Fp8Scaling::histories() const {
                        history_.narrow(0, static_cast<int64_t>(named.size()) * kOperands, kOperands));
   }
   return named;
-}
-
-void Fp8Scaling::begin_step(double gradient_scale) {
-  gradient_scale_ = gradient_scale;
-  const Tensor past = spec_.most_recent ? history_.select(1, 0) : history_.amax(1);
-  const Tensor amax = at::where(is_gradient_, past * gradient_scale, past);
-  // An operand that has only been zero says nothing about the next step, and gets no scaling.
-  unscale_ = at::where(amax > kSmallestAmax, amax / target_, 1.0);
-  scale_ = unscale_.reciprocal();
 }
 
 }  // namespace braise

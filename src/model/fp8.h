@@ -71,12 +71,9 @@ class Fp8Scaling {
   void histories_loaded() { has_history_ = true; }
 
   bool has_history() const { return has_history_; }
-  Tensor amax(int64_t layer, Operand operand) const {
-    return amax_.narrow(0, layer * kOperands + operand, 1);
-  }
-  Tensor scale(int64_t layer, Operand operand) const {
-    return scale_.narrow(0, layer * kOperands + operand, 1);
-  }
+  // Kernels::fp8_cast_() with the operand's scale. It notes the abs-max, even if neither output is defined.
+  void cast_(const Tensor& plain, const Tensor& transposed, const Tensor& values, int64_t layer,
+             Operand operand) const;
   Tensor unscale(int64_t layer, Operand operand) const {
     return unscale_.narrow(0, layer * kOperands + operand, 1);
   }

@@ -10,11 +10,6 @@
 namespace braise {
 namespace {
 
-template <typename Value>
-Tensor on_device(const std::vector<Value>& values, at::Device device) {
-  return upload(values.data(), std::ssize(values), c10::CppTypeToScalarType<Value>::value, device);
-}
-
 // Collects documents of attention.
 class DocumentList {
  public:
@@ -222,24 +217,6 @@ std::shared_ptr<const ImageBatch> continue_image_batch(const ImageBatch& prompt,
                  .readers = {.documents = list.documents(device)},
                  .reader_rows = on_device(std::vector<int64_t>{0}, device),
                  .after_image = at::ones({1, 1}, prompt.after_image.options())});
-}
-
-Tensor Gate::forward(const Tensor& branch, Tensors* saved) const {
-  if (!weight_) return branch;
-  if (saved != nullptr && weight_->info().storage == Storage::kTrainable) (*saved)[role_] = branch;
-  return branch * factor();
-}
-
-Tensor Gate::backward(const Tensor& gradient, Tensors& saved) const {
-  if (!weight_) return gradient;
-  if (const Tensor branch = take(saved, role_); branch.defined()) add_gradient(gradient, branch);
-  return gradient * factor();
-}
-
-void Gate::add_gradient(const Tensor& gradient, const Tensor& branch) const {
-  const Weight& weight = weight_.value();
-  weight.gradient().add_((1 - weight.value().to(at::kFloat).tanh().square()) *
-                         (gradient * branch).sum(at::kFloat));
 }
 
 }  // namespace braise

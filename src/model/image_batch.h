@@ -29,8 +29,8 @@ struct ImageBatch {
   int64_t count() const { return std::ssize(tilings); }
 
   std::vector<Tiling> tilings;
-  Tensor
-      patches;  // [images x max_tiles x patches of a tile, values of a patch], on the first pipeline stage.
+  // [images x max_tiles x patches of a tile, values of a patch], on the first pipeline stage.
+  Tensor patches;
 
   // An image's tokens in the tower are each tile's class token and patches, and then each tile's padding.
   // Those of unused tiles, and the padding, see only the real ones; the real ones see all.
@@ -70,23 +70,5 @@ inline ModelContext without_fp8(ModelContext context) {
   context.fp8 = nullptr;
   return context;
 }
-
-// Multiplies a branch by the tanh of a learned number, if the unit has one for `role`.
-class Gate {
- public:
-  Gate(const Unit& unit, std::string role) : role_(std::move(role)), weight_(unit.find(role_)) {}
-
-  Tensor forward(const Tensor& branch, Tensors* saved) const;
-  // Leaves `gradient` unchanged, and returns it if there is no gate.
-  Tensor backward(const Tensor& gradient, Tensors& saved) const;
-
-  Tensor factor() const { return weight_.value().value().tanh(); }
-  // For an output of factor() * `branch`.
-  void add_gradient(const Tensor& gradient, const Tensor& branch) const;
-
- private:
-  std::string role_;
-  std::optional<Weight> weight_;
-};
 
 }  // namespace braise

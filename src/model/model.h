@@ -16,8 +16,8 @@ namespace braise {
 struct PlacedBlock {
   std::unique_ptr<Block> block;
   std::vector<Unit*> units;
-  std::vector<Unit*>
-      completed;  // Those that no earlier block of this stage reads, so its backward is their last.
+  // Those that no earlier block of this stage reads, so its backward is their last.
+  std::vector<Unit*> completed;
 };
 
 // This pipeline stage's blocks in order, with the units that hold their weights. The weights start unset.

@@ -210,10 +210,6 @@ void Unit::store_nf4(const TensorInfo& tensor, const Nf4Tensor& quantized) {
       .copy_(bytes.narrow(0, held.begin, held.size()));
 }
 
-int64_t Unit::nf4_bytes() const {
-  return nf4_.size;
-}
-
 // Each Hugging Face tensor is quantized alone and whole, as bitsandbytes would: its codes must not depend on
 // what it is stacked with, or on how tensor parallelism cuts across its blocks.
 Tensor Unit::dequantize(const WeightInfo& weight, const std::vector<int64_t>& shape) const {

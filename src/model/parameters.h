@@ -85,7 +85,7 @@ class Unit {
   std::vector<Piece> weight_pieces(const TensorInfo& tensor) const;
   void masters_loaded();
   void store_nf4(const TensorInfo& tensor, const Nf4Tensor& quantized);
-  int64_t nf4_bytes() const;
+  int64_t nf4_bytes() const { return nf4_.size; }
 
   // Of the ranks that store the same values, exactly one owns them: it counts them in norms, and saves them.
   bool owns(const TensorInfo& tensor) const;

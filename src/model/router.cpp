@@ -95,7 +95,6 @@ Tensor Router::extra_losses_gradient(const Routing& routing, const RowGrid& grid
 }
 
 void Router::backward_weight(const Tensor& logits_gradient, const Tensor& x) const {
-  if (!is_trained()) return;
   placement_.kernels.matmul_(weight_.gradient(), logits_gradient.t(), x, /*accumulate=*/true, 1);
 }
 

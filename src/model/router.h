@@ -28,6 +28,7 @@ class Router {
   // share. Adds that of x to `input_gradient`, and the micro-batch to the totals.
   Tensor backward_input_(const Tensor& input_gradient, const Tensor& weights_gradient, const Routing& routing,
                          const Pass& pass) const;
+  // Only if is_trained().
   void backward_weight(const Tensor& logits_gradient, const Tensor& x) const;
 
  private:

@@ -19,8 +19,7 @@ int64_t next_power_of_two(int64_t value) {
 const Tensor& RotaryTable::covering(int64_t positions) {
   if (!table_.defined() || table_.size(0) < positions) {
     const std::vector<float> values = rotary_table(architecture_, next_power_of_two(positions));
-    table_ =
-        upload(values.data(), std::ssize(values), at::kFloat, device_).view({-1, architecture_.rotary_dim()});
+    table_ = on_device(values, device_).view({-1, architecture_.rotary_dim()});
   }
   return table_;
 }

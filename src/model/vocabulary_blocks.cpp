@@ -76,10 +76,7 @@ Tensors Embedding::backward(Tensors gradients, Tensors /*saved*/, const Pass& pa
 }
 
 Head::Head(Norm norm, Weight output, const ModelContext& context)
-    : placement_(context.placement),
-
-      norm_(std::move(norm)),
-      output_(std::move(output)) {}
+    : placement_(context.placement), norm_(std::move(norm)), output_(std::move(output)) {}
 
 Tensors Head::forward(const Tensors& inputs, const Pass& pass, Tensors* saved) {
   const MicroBatch& batch = pass.batch;

@@ -24,8 +24,8 @@ class Embedding : public Block {
   std::optional<int64_t> pad_row_;  // As in transformers, looking it up gives it no gradient.
 };
 
-// "hidden" in; "loss", the fp64 sum over labelled tokens, out. For a batch without targets, fp32 "logits" [L,
-// V].
+// "hidden" in; "loss", the fp64 sum over labelled tokens, out. For a batch without targets, fp32
+// "logits" [L, V].
 //
 // Logits exist one chunk at a time and are overwritten by their gradient. So when it is asked to save,
 // forward() already takes the gradient through the output matrix, and must run only once for a micro-batch.

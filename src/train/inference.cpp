@@ -55,8 +55,8 @@ void emit_logits(Model& model, const std::vector<int32_t>& ids, const Json& requ
   emit("logits", {{"values", values}});
 }
 
-void generate(Model& model, const Architecture& architecture, std::vector<int32_t> fresh,
-              const Json& request) {
+void generate(Model& model, std::vector<int32_t> fresh, const Json& request) {
+  const Architecture& architecture = model.architecture();
   const Sampling sampling{request.value("temperature", 1.0), request.value("top_k", int64_t{0}),
                           request.value("top_p", 1.0)};
   const uint64_t key = random_key(request.value("seed", uint64_t{0}), "sampling");
@@ -87,10 +87,9 @@ void generate(Model& model, const Architecture& architecture, std::vector<int32_
 Evaluation evaluate(Model& model, const TokenShards& shards, const ValidationSpec& spec) {
   const double share = spec.share > 0 ? std::min(spec.share, 1.0) : 1.0;
   Evaluation result{.rows = static_cast<int64_t>(std::ceil(share * static_cast<double>(shards.rows())))};
-  if (spec.max_batches > 0)
-    result.rows =
-        std::min(result.rows, spec.max_batches * spec.micro_rows * model.placement().mesh.layout.data());
   const Mesh& mesh = model.placement().mesh;
+  if (spec.max_batches > 0)
+    result.rows = std::min(result.rows, spec.max_batches * spec.micro_rows * mesh.layout.data());
   const RowShare own(mesh, result.rows, spec.micro_rows);
   const Tensor total = at::zeros({1}, model.placement().options(at::kDouble));
   Walk walk(model, {});
@@ -114,8 +113,8 @@ Evaluation evaluate(Model& model, const TokenShards& shards, const ValidationSpe
   return result;
 }
 
-void serve_generation(Model& model, const Architecture& architecture, std::istream& requests) {
-  const int64_t vocabulary = embedding_rows(architecture);
+void serve_generation(Model& model, std::istream& requests) {
+  const int64_t vocabulary = embedding_rows(model.architecture());
   for (std::string line; std::getline(requests, line);) {
     const Json request = parse_json(line, "the request");
     const auto ids = request.value("ids", std::vector<int32_t>());
@@ -127,7 +126,7 @@ void serve_generation(Model& model, const Architecture& architecture, std::istre
     if (request.value("logits", false)) {
       emit_logits(model, ids, request);
     } else {
-      generate(model, architecture, ids, request);
+      generate(model, ids, request);
     }
   }
 }

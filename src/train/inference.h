@@ -17,6 +17,6 @@ struct Evaluation {
 Evaluation evaluate(Model& model, const TokenShards& shards, const ValidationSpec& spec);
 
 // Answers the requests that docs/engine.md describes, until the stream ends.
-void serve_generation(Model& model, const Architecture& architecture, std::istream& requests);
+void serve_generation(Model& model, std::istream& requests);
 
 }  // namespace braise

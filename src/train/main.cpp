@@ -42,7 +42,7 @@ class Inference {
                   {"rows", result.rows}});
   }
 
-  void generate() { serve_generation(*load(), job_.model.architecture, std::cin); }
+  void generate() { serve_generation(*load(), std::cin); }
 
   void export_to(const fs::path& folder, const std::vector<std::string>& flags) {
     at::ScalarType dtype = hardware_.placement().dtype;

@@ -15,11 +15,6 @@ namespace {
 constexpr int64_t kFp8TokenMultiple = 16;
 constexpr int kTokenNumberRowShift = 24;
 
-template <typename Value>
-Tensor on_device(const std::vector<Value>& values, at::Device device) {
-  return upload(values.data(), std::ssize(values), c10::CppTypeToScalarType<Value>::value, device);
-}
-
 struct Token {
   int32_t id;
   int32_t position;

@@ -40,10 +40,8 @@ RowGrid make_row_grid(std::span<const Row> rows, const std::vector<int64_t>& tok
     cells[index] = row * width + tokens[index] - starts[row];
     weights[index] = labelled_shares[row];
   }
-  const int64_t count = std::ssize(tokens);
-  return {width, upload(lengths.data(), std::ssize(lengths), at::kLong, device),
-          upload(token_rows.data(), count, at::kLong, device), upload(cells.data(), count, at::kLong, device),
-          upload(weights.data(), count, at::kFloat, device)};
+  return {width, on_device(lengths, device), on_device(token_rows, device), on_device(cells, device),
+          on_device(weights, device)};
 }
 
 Json routing_metrics(const Tensor& totals, Balancing balancing, int64_t labelled_tokens) {

@@ -210,8 +210,8 @@ class Trainer {
     if (job_.lora && job_.lora->quantize_base) {
       int64_t bytes = 0;
       int64_t values = 0;
-      for (const Unit& unit : model_.units()) bytes += unit.nf4_bytes();
       for (const Unit& unit : model_.units()) {
+        bytes += unit.nf4_bytes();
         for (const TensorInfo& tensor : list_tensors({unit.info()}, Storage::kNf4)) values += tensor.size();
       }
       event.update({{"nf4_bytes", bytes}, {"nf4_values", values}});
@@ -247,7 +247,6 @@ class Trainer {
                  {"tokens", progress_.tokens},
                  {"step_seconds", seconds},
                  {"tokens_per_second", static_cast<double>(result.workload.tokens) / seconds},
-
                  {"tflops", flops_per_second / 1e12}};
     if (const double peak = hardware_.info().peak_bf16_flops; peak > 0) line["mfu"] = flops_per_second / peak;
     if (result.is_finite()) line.update(result.routing);

@@ -4,7 +4,7 @@
 
 namespace braise {
 
-// Runs the job to its last step, or until SIGINT or SIGTERM, from wherever it had got to.
+// Runs the job to its last step, or until SIGINT, SIGTERM or SIGUSR1, from wherever it had got to.
 void train(Job job);
 
 }  // namespace braise
