@@ -15,34 +15,15 @@ import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections import Counter
-from collections.abc import Callable
 from pathlib import Path
 
-BRAISE = Path(os.environ.get("BRAISE_BIN", Path(__file__).resolve().parents[1] / "build" / "bin")) / "braise"
-RANKS = 4
-PATIENCE_SECONDS = 600
+from programs import read_lines
+from watched_run import RANKS, Agent, process_state, send, wait_until, write_inputs
+
 # Two since the last save began, two if that was not yet whole, and two if the newest is damaged.
 MOST_STEPS_LOST = 6
-RECIPE = f"""
-run: {{max_restarts: 100}}
-trainer: {{accelerator: cpu, devices: {RANKS}, max_steps: 1000000, log_every_n_steps: 1}}
-exp_manager:
-  create_tensorboard_logger: false
-  checkpoint_callback_params: {{every_n_train_steps: 2, save_top_k: 3}}
-model:
-  num_hidden_layers: 1
-  hidden_size: 16
-  num_attention_heads: 2
-  intermediate_size: 32
-  max_context_width: 16
-  train_batch_size: 1
-  lr_decay_iters: 2000
-  optim: {{lr: 1e-2, sched: {{warmup_steps: 10}}}}
-  data: {{train_dir: text.txt, tokenizer_name: bytes}}
-"""
 FAULTS = [
     "rank killed in a save",
     "agent killed in a save",
@@ -54,88 +35,6 @@ FAULTS = [
     "agent killed",
     "rank killed while starting",
 ]
-
-
-def write_inputs(folder: Path) -> None:
-    """About fifty rows, so that a run crosses many epochs."""
-    (folder / "recipe.yaml").write_text(RECIPE)
-    (folder / "text.txt").write_text(" ".join(str(number**3) for number in range(120)))
-
-
-def wait_until(condition: Callable[[], object], what: str, pause: float = 0.02) -> None:
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while not condition():
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"waited in vain for {what}")
-        time.sleep(pause)
-
-
-def process_state(process: int) -> str:
-    try:
-        return Path(f"/proc/{process}/stat").read_text().rpartition(") ")[2][0]
-    except (FileNotFoundError, ProcessLookupError):
-        return "Z"
-
-
-def send(process: int, number: int) -> None:
-    with contextlib.suppress(ProcessLookupError):
-        os.kill(process, number)
-
-
-class Agent:
-    """One `braise run`, and what it has said."""
-
-    def __init__(self, folder: Path, *overrides: str) -> None:
-        self.process = subprocess.Popen(
-            [str(BRAISE), "run", "recipe.yaml", *overrides],
-            cwd=folder,
-            env={**os.environ, "OMP_NUM_THREADS": "1"},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        self.lines: list[str] = []
-        self.reader = threading.Thread(target=self.read, daemon=True)
-        self.reader.start()
-
-    def read(self) -> None:
-        for line in self.process.stdout or []:
-            self.lines.append(line)
-
-    def expect(self, text: str, since: int | None = None) -> int:
-        """Waits for a line with `text`, by default a new one. Returns the number of the line after it."""
-        position = len(self.lines) if since is None else since
-
-        def arrived() -> bool:
-            nonlocal position
-            ended = not self.reader.is_alive()
-            for line in self.lines[position:]:
-                position += 1
-                if text in line:
-                    return True
-            if ended:
-                raise RuntimeError(f"the run ended before saying {text!r}:\n{''.join(self.lines[-30:])}")
-            return False
-
-        wait_until(arrived, repr(text), 0.005)
-        return position
-
-    def ranks(self) -> list[int]:
-        """Waits until all are there."""
-        found: list[int] = []
-
-        def complete() -> bool:
-            words = Path(f"/proc/{self.process.pid}/task/{self.process.pid}/children").read_text().split()
-            found[:] = [int(word) for word in words if process_state(int(word)) != "Z"]
-            return len(found) == RANKS
-
-        wait_until(complete, "the ranks")
-        return found
-
-    def end(self) -> int:
-        status = self.process.wait(PATIENCE_SECONDS)
-        self.reader.join()
-        return status
 
 
 class Campaign:
@@ -271,7 +170,7 @@ class Campaign:
 
 
 def results(run: Path, steps: int) -> dict[str, object]:
-    lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    lines = read_lines(run / "metrics.jsonl")
     files = sorted((run / "checkpoints" / "sharded" / f"step_{steps}").glob("*.safetensors"))
     if len(files) != RANKS or [line["step"] for line in lines] != list(range(1, steps + 1)):
         raise RuntimeError(f"{run} lacks its last checkpoint, or does not hold each step once")

@@ -5,8 +5,6 @@ The exit status is 1 unless each method lowers the held-out loss and `braise eva
 
 import argparse
 import json
-import os
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -17,8 +15,8 @@ import peft
 import torch
 import transformers
 import trl
+from programs import braise, read_lines
 
-BRAISE = Path(os.environ.get("BRAISE_BIN", Path(__file__).resolve().parents[1] / "build" / "bin")) / "braise"
 METHODS = ["sft", "lora", "qlora"]
 ROW_LENGTH = 1024
 PROBE_EXAMPLES = 10
@@ -34,15 +32,6 @@ TRL_SETTINGS: dict[str, dict[str, Any]] = {
 }
 
 Problems = list[dict[str, str]]
-
-
-def braise(folder: Path, *words: str) -> Any:
-    command = [str(BRAISE), *words, "--json"]
-    return json.loads(subprocess.run(command, cwd=folder, check=True, stdout=subprocess.PIPE).stdout)
-
-
-def read_lines(path: Path) -> list[Any]:
-    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def turn(role: str, content: str) -> list[dict[str, str]]:

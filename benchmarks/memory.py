@@ -5,14 +5,12 @@ The exit status is 1 if a prediction is off by more than a tenth, or a run takes
 
 import argparse
 import json
-import os
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from cpu import BRAISE
+from programs import braise, read_lines
 
 RECIPE: dict[str, Any] = {
     "trainer": {"accelerator": "cpu", "max_steps": 2},
@@ -60,35 +58,31 @@ RUNS = {
 }
 
 
-def braise(folder: Path, command: str, name: str, overrides: str) -> Any:
+def on_recipe(folder: Path, command: str, name: str, overrides: str) -> Any:
     blocks = ("trainer.", "exp_manager.")
     keys = [word if word.startswith(blocks) else f"model.{word}" for word in overrides.split()]
-    words = [str(BRAISE), command, "recipe.yaml", f"run.name={name}", *keys, "--json"]
-    environment = {**os.environ, "OMP_NUM_THREADS": "1"}
-    result = subprocess.run(words, cwd=folder, env=environment, capture_output=True, text=True, check=False)
-    if result.returncode != 0:
-        sys.exit(f"{' '.join(words)} failed:\n{result.stderr}")
-    return json.loads(result.stdout)
+    return braise(folder, command, "recipe.yaml", f"run.name={name}", *keys, OMP_NUM_THREADS="1")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="the runs whose names hold this text")
-    runs = {name: overrides for name, overrides in RUNS.items() if parser.parse_args().only in name}
+    only = parser.parse_args().only
+    runs = {name: overrides for name, overrides in RUNS.items() if only in name}
+    if not runs:
+        parser.error(f"no run has {only!r} in its name")
     misses = 0
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         (folder / "recipe.yaml").write_text(json.dumps(RECIPE))
         if any(TUNED in overrides for overrides in runs.values()):
             brief = "trainer.max_steps=1 max_context_width=8 exp_manager.export_full_model.save_last=true"
-            braise(folder, "run", "base", f"{BASE} {brief}")
+            on_recipe(folder, "run", "base", f"{BASE} {brief}")
         print("| Run | Predicted, GB | Measured, GB | Error |\n|---|--:|--:|--:|")
         for index, (name, overrides) in enumerate(runs.items()):
-            predicted = braise(folder, "plan", "plan", overrides)["memory_bytes"]["total"]
-            run_dir = Path(braise(folder, "run", f"run{index}", overrides)["run_dir"])
-            measured = json.loads((run_dir / "metrics.jsonl").read_text().splitlines()[-1])[
-                "peak_memory_bytes"
-            ]
+            predicted = on_recipe(folder, "plan", "plan", overrides)["memory_bytes"]["total"]
+            run_dir = Path(on_recipe(folder, "run", f"run{index}", overrides)["run_dir"])
+            measured = read_lines(run_dir / "metrics.jsonl")[-1]["peak_memory_bytes"]
             error = predicted / measured - 1
             misses += abs(error) > 0.1 or measured < 1e9
             print(f"| {name} | {predicted / 1e9:.2f} | {measured / 1e9:.2f} | {error:+.1%} |", flush=True)

@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from faults import RANKS, Agent, send, write_inputs
+from watched_run import RANKS, Agent, send, write_inputs
 
 GOAL_SECONDS = 5
 SMALL_MODEL = [

@@ -16,7 +16,8 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
-from cpu import BRAISE, CONFIG
+from cpu import CONFIG
+from programs import BRAISE, braise
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -36,9 +37,8 @@ def braise_stalls(folder: Path, saves: int) -> list[float]:
         "model": {**DIMENSIONS, "train_batch_size": 1, "max_context_width": 64},
     }
     (folder / "saving.yaml").write_text(json.dumps(recipe))
-    words = ["run", "saving.yaml", "model.data.use_synthetic_data=true", "--dry-run", "--json"]
-    listing = subprocess.run([str(BRAISE), *words], cwd=folder, capture_output=True, check=True).stdout
-    job = next(file for file in json.loads(listing)["files"] if file.endswith("job.json"))
+    files = braise(folder, "run", "saving.yaml", "model.data.use_synthetic_data=true", "--dry-run")["files"]
+    job = next(file for file in files if file.endswith("job.json"))
     stalls = []
     previous = 0.0
     with subprocess.Popen([f"{BRAISE}-engine", "train", job], stdout=subprocess.PIPE) as engine:

@@ -1,0 +1,23 @@
+"""Runs the built programs."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+BRAISE = Path(os.environ.get("BRAISE_BIN", Path(__file__).resolve().parents[1] / "build" / "bin")) / "braise"
+
+
+def braise(folder: Path, *words: str, **variables: str) -> Any:
+    """The JSON result of a command. A failure ends the benchmark with the command's messages."""
+    command = [str(BRAISE), *words, "--json"]
+    result = subprocess.run(command, cwd=folder, env=os.environ | variables, capture_output=True, text=True)
+    if result.returncode != 0:
+        sys.exit(f"{' '.join(command)} failed:\n{result.stderr}")
+    return json.loads(result.stdout)
+
+
+def read_lines(path: Path) -> list[Any]:
+    return [json.loads(line) for line in path.read_text().splitlines()]
