@@ -1,4 +1,4 @@
-"""./braise in a copy of the checkout, with stand-ins for installers, downloads and build tools."""
+"""./braise and .ci/run in a copied checkout, with stand-ins for installers, downloads and build tools."""
 
 import hashlib
 import os
@@ -12,7 +12,7 @@ from support.programs import ROOT
 from support.stand_ins import write_script
 
 SYSTEM_TOOLS = (
-    "awk bash cat chmod cp cut dirname env flock grep mkdir mv nproc readlink realpath rm sha256sum "
+    "awk bash cat chmod cp cut dirname env flock grep mkdir mv nice nproc readlink realpath rm sha256sum "
     "sleep tail tee touch uname"
 )
 INSTALLER = """\
@@ -174,3 +174,20 @@ def test_micromamba_is_fetched_and_checked(machine, tmp_path):
 def test_a_cache_path_with_spaces_is_refused(machine, tmp_path):
     machine.env["BRAISE_CACHE"] = str(tmp_path / "my cache")
     assert "Set BRAISE_CACHE" in machine.install().run(status=1)[1]
+
+
+@pytest.mark.parametrize("failing", [None, "lint", "test", "build", "servers"])
+def test_ci_fails_if_any_of_its_parts_does(machine, tmp_path, failing):
+    for name in (".ci/run", "tests/environment.yml"):
+        (machine.checkout / name).parent.mkdir()
+        shutil.copy(ROOT / name, machine.checkout / name)
+    scripts = machine.checkout / "scripts"
+    for name in ("lint", "test"):
+        write_script(scripts / name, f"echo {name} has run; exit {int(name == failing)}")
+    with (scripts / "lib/testing.sh").open("a") as file:
+        file.write(f"braise_need_servers() {{ return {int(failing == 'servers')}; }}\n")
+    if failing == "build":
+        (tmp_path / "broken").touch()
+    output, _ = machine.install().run(program=machine.checkout / ".ci/run", status=int(bool(failing)))
+    has_started = failing not in ("build", "servers")
+    assert output.endswith("lint has run\ntest has run\n") == has_started

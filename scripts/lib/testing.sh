@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Sourced by scripts/test, after setup.sh: installs the real servers that the launch tests start.
+# Sourced after setup.sh: installs and builds what the tests need, with the real servers that they start.
 
 BRAISE_SERVERS=$BRAISE_CACHE/envs/servers
 
@@ -33,4 +33,19 @@ braise_need_servers() {
   if ((${#missing[@]} > 0 && EUID == 0)) && command -v apt-get >/dev/null; then
     braise_locked "$BRAISE_CACHE/envs/.lock" braise_install_with_apt "${missing[@]}"
   fi
+}
+
+# Installing mostly waits for the network, and the build needs none of the tools or servers.
+braise_prepare_tests() {
+  local installing status=0
+  braise_need_product
+  (
+    trap - INT QUIT # Or Ctrl-C would not reach a job in the background.
+    braise_need_tools
+    braise_need_servers
+  ) &
+  installing=$!
+  braise_build all unit-tests cuda-sources || status=$?
+  wait "$installing"
+  return "$status"
 }
