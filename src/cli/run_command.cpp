@@ -30,13 +30,12 @@ void check_enough_gpus(const Job& job) {
   if (job.parallel.devices <= gpus || (gpus == 0 && accelerator == Accelerator::kAuto)) return;
   refuse(
       "trainer.devices is {}, but the number of visible GPUs is {}; lower it, check CUDA_VISIBLE_DEVICES, or "
-      "set "
-      "trainer.accelerator=cpu",
+      "set trainer.accelerator=cpu",
       job.parallel.devices, gpus);
 }
 
-void list_files(const std::vector<fs::path>& files, bool as_json) {
-  if (as_json) return print_json({{"files", std::vector<std::string>(files.begin(), files.end())}});
+void list_files(const std::vector<fs::path>& files, const std::vector<Need>& needs, bool as_json) {
+  if (as_json) return print_json(dry_run_json(files, needs));
   for (const fs::path& file : files) print_result(display_path(file) + "\n");
 }
 
@@ -135,8 +134,8 @@ void warn_of_rivals(const Submission& submission) {
     }
     print_warning(fmt::format(
         "job {} has not ended, and writes to the same run. Whichever starts second continues it, or is "
-        "refused while "
-        "the other runs or if its recipe differs; for a run of its own, give this job another name",
+        "refused while the other runs or if its recipe differs; for a run of its own, give this job "
+        "another name",
         other.id));
   }
 }
@@ -167,14 +166,12 @@ int report_submission(const JobRecord& job, const std::optional<JobStatus>& end,
 }
 
 int launch_elsewhere(const LoadedJob& loaded, SubmitOptions options, bool as_json) {
-  Problems reported_by_the_back_end;
-  options.dry_run |= ClusterKeys(loaded.workload.cluster, reported_by_the_back_end)
-                         .flag("slurm_create_submission_file_only", false);
+  options.dry_run |= ClusterKeys(loaded.workload.cluster).flag("slurm_create_submission_file_only", false);
   const Submission submission = make_submission(loaded, options);
   const bool is_recipe = submission.kind == ClusterWorkload::Kind::kRecipe;
   if (is_recipe) check_fewer_nodes(submission, loaded.job);
   if (options.dry_run) {
-    list_files(write_submission(submission), as_json);
+    list_files(write_submission(submission), submission.needs, as_json);
     return 0;
   }
   if (is_recipe) check_engine_has_cuda(loaded);
@@ -212,7 +209,7 @@ int run(const Invocation& invocation) {
   if (options.dry_run) {
     fetch_inputs(launch.job);
     fetch_starting_checkpoint(launch.job, {});
-    list_files(write_launch_files(launch), as_json);
+    list_files(write_launch_files(launch), {}, as_json);
     return 0;
   }
   check_enough_gpus(launch.job);

@@ -376,8 +376,7 @@ int start_job(const Invocation& invocation) {
   check_memory({words, invocation.options}, loaded, dry_run);
   const Submission submission = make_submission(loaded, {.dry_run = dry_run});
   if (dry_run) {
-    const std::vector<fs::path> files = write_submission(submission);
-    print_json({{"files", Words(files.begin(), files.end())}});
+    print_json(dry_run_json(write_submission(submission), submission.needs));
     return 0;
   }
   const JobRecord record = submit(submission, loaded.secrets);

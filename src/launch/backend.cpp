@@ -20,15 +20,10 @@ bool has_ended(JobState state) {
 
 std::unique_ptr<Backend> make_backend(const std::string& cluster_type) {
   if (cluster_type == "k8s") return kubernetes_backend();
-
   if (cluster_type == "local") return local_backend();
-
   if (cluster_type == "mpi") return mpi_backend();
-
   if (cluster_type == "sm_jobs") return sagemaker_backend();
-
   if (cluster_type == "slurm") return slurm_backend();
-
   refuse("this Braise has no cluster of the type {}", cluster_type);
 }
 

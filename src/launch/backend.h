@@ -69,7 +69,7 @@ class Backend {
   virtual ~Backend() = default;
 
   // Reads the cluster's keys and adds all that this cluster would not take to `problems`. It may complete
-  // the submission. It runs nothing and writes nothing.
+  // the submission, with a placeholder for each of its `needs`. It runs nothing and writes nothing.
   virtual void check(Submission& submission, Problems& problems,
                      std::vector<std::string>& warnings) const = 0;
 

@@ -273,8 +273,8 @@ const Json& container_status(const Json& pod) {
 JobStatus kubernetes_status(const KubernetesJob& job, const std::vector<Json>& pods) {
   const std::string state = job.state();
   JobStatus status;
-  std::map<int64_t, int64_t>
-      starts;  // By node. Kubeflow deletes the pods that it replaces; those go uncounted.
+  // By node. Kubeflow deletes the pods that it replaces; those go uncounted.
+  std::map<int64_t, int64_t> starts;
   std::string waiting;
   for (const Json& pod : pods) {
     const int64_t count = starts[node_of_pod(pod)] +=

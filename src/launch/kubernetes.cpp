@@ -9,9 +9,9 @@
 #include "base/terminal.h"
 #include "launch/job_records.h"
 #include "launch/kubectl.h"
+#include "launch/kubernetes_checks.h"
 #include "launch/kubernetes_manifests.h"
 #include "launch/kubernetes_pod.h"
-#include "recipe/buckets.h"
 #include "recipe/secrets.h"
 
 namespace braise {
@@ -20,95 +20,7 @@ namespace {
 using Facts = KubernetesFacts;
 using Level = Finding::Level;
 
-constexpr size_t kMaxConfigMapBytes = size_t{1} << 20;
 constexpr auto kPollPause = std::chrono::seconds(2);
-
-// The mount that holds `path`, or "". A relative path starts in `work_dir`.
-std::string mount_of(const std::string& path, const std::string& work_dir,
-                     const std::vector<std::string>& mounts) {
-  const std::string whole = (fs::path(work_dir) / path).lexically_normal().string() + "/";
-  const auto found =
-      std::ranges::find_if(mounts, [&](const auto& mount) { return whole.starts_with(mount + "/"); });
-  return found == mounts.end() ? "" : *found;
-}
-
-constexpr const char* kRunKey = "exp_manager.exp_dir";
-constexpr const char* kSavesKey = "exp_manager.checkpoint_dir";
-constexpr const char* kFinalExportKey = "exp_manager.export_full_model.final_export_dir";
-
-// Such a job would be paid for, succeed, and leave nothing. A trial on synthetic data loses nothing.
-void refuse_to_lose_the_model(const Submission& submission, const KubernetesSettings& settings) {
-  if (submission.kind != ClusterWorkload::Kind::kRecipe) return;
-  const Json& recipe = member(submission.configuration, {"recipes"});
-  const Json& data = member(recipe, {"model", "data"});
-  if (member(data, {"use_synthetic_data"}) == true ||
-      (member(data, {"train_dir"}).empty() && member(data, {"data_prefix"}).empty()) ||
-      member(recipe, {"exp_manager", "export_full_model", "save_last"}) == false)
-    return;
-  const bool names_saves = std::ranges::count(submission.paths, kSavesKey, &NamedPath::key) > 0;
-  for (const NamedPath& named : submission.paths) {
-    if (named.key != kFinalExportKey && named.key != (names_saves ? kSavesKey : kRunKey)) continue;
-    if (is_in_bucket(submission.configuration, named.key) ||
-        !mount_of(named.path, submission.work_dir, settings.lasting_folders).empty())
-      return;
-  }
-  refuse(
-      "the checkpoints and the model would be lost with the pods. Put {} under a mountPath of "
-      "cluster.persistent_volume_claims, or give {} an s3:// address. For a trial that keeps nothing, add "
-      "exp_manager.export_full_model.save_last=false",
-      names_saves ? kSavesKey : kRunKey, kSavesKey);
-}
-
-void check_paths(Submission& submission, const KubernetesSettings& settings,
-                 std::vector<std::string>& warnings) {
-  const std::vector<std::string>& lasting = settings.lasting_folders;
-  if (submission.kind == ClusterWorkload::Kind::kRecipe && !lasting.empty()) {
-    submission.work_dir = lasting.front();
-    // Token shards go under base_results_dir. On a volume, one pod prepares them for all, and for good.
-    Json& results = submission.configuration["base_results_dir"];
-    if (mount_of(results, submission.work_dir, lasting).empty()) results = lasting.front() + "/results";
-  }
-  std::vector<std::string> mounted;
-  for (const Json& mount : settings.mounts) mounted.push_back(mount["mountPath"]);
-  for (const NamedPath& named : submission.paths) {
-    // A bucket of checkpoints gets the exports and the metrics too.
-    if (named.key == "base_results_dir" ||
-        is_in_bucket(submission.configuration, named.key == kRunKey ? kSavesKey : named.key))
-      continue;
-    if (!mount_of(named.path, submission.work_dir, named.output ? lasting : mounted).empty()) continue;
-    warnings.push_back(
-        named.output
-            ? fmt::format("{} is {}, which is on no volume that the pods can write, so all that is saved "
-                          "there IS LOST when they end. Put it under a mountPath of "
-                          "cluster.persistent_volume_claims",
-                          named.key, named.path)
-            : fmt::format("{} is {}, which is on none of the pods' volumes, so the image must hold it",
-                          named.key, named.path));
-  }
-}
-
-// Kubernetes carries only UTF-8, and no process can be given a NUL.
-bool can_travel(const std::string& text) {
-  return find_invalid_utf8(text) == std::string::npos && text.find('\0') == std::string::npos;
-}
-
-void check_texts(const Submission& submission, Problems& problems) {
-  for (const auto& [name, value] : submission.environment) {
-    if (!can_travel(value))
-      problems.add("env_vars.{} is not UTF-8 text, so Kubernetes cannot carry it", name);
-  }
-  size_t bytes = 0;
-  for (const LaunchFile& file : node_files(submission)) {
-    bytes += file.text.size();
-    if (!can_travel(file.text))
-      problems.add("{} is not UTF-8 text, so Kubernetes cannot carry it", file.name);
-  }
-  if (bytes > kMaxConfigMapBytes) {
-    problems.add(
-        "the launch files take {}, and a ConfigMap holds 1 MiB; move the long values to a file on a volume",
-        format_bytes(static_cast<int64_t>(bytes)));
-  }
-}
 
 Kubectl kubectl_for(const Json& place) {
   return {member_text(place, {Facts::kContext}), member_text(place, {Facts::kNamespace})};
@@ -234,8 +146,8 @@ class LogReader {
   const Kubectl& kubectl_;
   const LogRequest& request_;
   const TextSink& sink_;
-  std::map<std::string, std::string>
-      last_stamps_;  // By pod. RFC 3339 of one width, so text order is time order.
+  // By pod. RFC 3339 of one width, so text order is time order.
+  std::map<std::string, std::string> last_stamps_;
   std::set<std::string> ended_;
   bool first_ = true;
 };
@@ -301,43 +213,19 @@ void diagnose_cluster(const ClusterSpec& cluster, std::vector<Finding>& findings
 class Kubernetes : public Backend {
  public:
   void check(Submission& submission, Problems& problems, std::vector<std::string>& warnings) const override {
-    const KubernetesSettings settings = read_kubernetes_settings(submission.cluster, problems);
-    const std::string& image = submission.cluster.container;
-    if (image.empty()) {
-      problems.add("container is not set, and a pod needs an image; add container=IMAGE");
-    } else if (image.ends_with(".sqsh") || image.find_first_of(" \t\r\n") != std::string::npos) {
-      problems.add("container is '{}', but Kubernetes needs an image in a registry, as in HOST/NAME:TAG",
-                   image);
-    }
-    // A namespace holds one job of a name, which is what `singleton` asks for.
-    if (!submission.cluster.dependency.empty() && submission.cluster.dependency != "singleton") {
-      problems.add(
-          "run.dependency is set, but Kubernetes cannot make a job wait for another; set it to null");
-    }
-    if (settings.restart_policy == "Always") {
-      warnings.emplace_back(
-          "under restartPolicy Always, a job that has finished starts again, until it is cancelled");
-    }
-    if (settings.auto_resume && !settings.space.empty() && settings.space != "kubeflow" &&
-        settings.space.find("hyperpod") == std::string::npos) {
-      warnings.emplace_back(
-          "HyperPod resumes jobs only in the namespace kubeflow and in those named hyperpod...");
-    }
-    check_paths(submission, settings, warnings);
-    check_texts(submission, problems);
+    check_kubernetes(submission, problems, warnings);
   }
 
   void inspect(Submission& submission, bool dry_run) const override {
     if (dry_run) return;
     const KubernetesSettings settings = kubernetes_settings(submission.cluster);
-    refuse_to_lose_the_model(submission, settings);
     const Kubectl kubectl = pinned_kubectl(settings);
     const bool has_kubeflow = kubectl.serves("kubeflow.org/v1", "pytorchjobs");
     if (!has_kubeflow &&
         (settings.kind == "PyTorchJob" || settings.auto_resume || settings.restart_policy == "Always")) {
       refuse(
-          "this cluster has no PyTorchJob, which {} needs; install Kubeflow's training operator, or drop "
-          "that",
+          "this cluster has no PyTorchJob, which {} needs; install Kubeflow's training operator, or "
+          "drop that",
           settings.auto_resume            ? "auto-resume"
           : settings.kind == "PyTorchJob" ? "cluster.kind"
                                           : "restartPolicy=Always");

@@ -16,7 +16,6 @@ namespace braise {
 namespace {
 
 constexpr size_t kMaxHostFileBytes = size_t{1} << 20;
-constexpr const char* kNodeScript = "train_script.sh";
 constexpr const char* kHostsFile = "hosts";
 
 // The first word of each line. Slots are Braise's to fill, so what follows it is not read.
@@ -132,8 +131,7 @@ class MpiBackend : public ForegroundBackend {
 
  private:
   static std::string launch_script(const Submission& submission) {
-    Problems checked_before;
-    ClusterKeys keys(submission.cluster, checked_before);
+    ClusterKeys keys(submission.cluster);
     // Mapping by `seq` gives rank k to line k. Other mappings put mpirun's own host first.
     std::vector<std::string> words = {"mpirun",     "-np",       std::to_string(submission.nodes),
                                       "--hostfile", kHostsFile,  "--map-by",

@@ -8,6 +8,9 @@
 // The shell text that every back end's nodes have in common.
 namespace braise {
 
+// What srun or mpirun runs on each node.
+inline constexpr const char* kNodeScript = "train_script.sh";
+
 inline constexpr const char* kStartScript = "start.sh";
 
 // start.sh sets it to the submission's id, so that `braise node` knows that the code is in place.

@@ -19,6 +19,7 @@ namespace {
 using std::chrono::seconds;
 
 constexpr const char* kRequestFile = "training-job.json";
+constexpr const char* kOutputKey = "sm_jobs_config.output_path";
 constexpr const char* kRoleKey = "sm_jobs_config.additional_estimator_kwargs.role";
 constexpr const char* kVariablesKey = "sm_jobs_config.additional_estimator_kwargs.environment";
 constexpr const char* kRoleForDryRuns = "arn:aws:iam::000000000000:role/found-when-submitting";
@@ -26,8 +27,7 @@ constexpr seconds kLongestPause{15};
 constexpr int kFailuresInARow = 20;
 
 std::string setting(const ClusterSpec& cluster, const std::string& path) {
-  Problems reported_by_check;
-  return ClusterKeys(cluster, reported_by_check).text(path);
+  return ClusterKeys(cluster).text(path);
 }
 
 // An empty region leaves the choice to the client's own configuration.
@@ -64,6 +64,26 @@ std::string own_role(const std::string& region) {
              : fmt::format("arn:{}:iam::{}:role/{}", fields[1], fields[4], name);
 }
 
+// The SDK's default bucket. Anyone can guess its name and take it first, so its owner is checked.
+std::string default_output_path(const ClusterSpec& cluster) {
+  try {
+    std::string region = named_aws_region(cluster);
+    if (region.empty()) region = trimmed(run_client(aws("", {"configure", "get", "region"})).output);
+    if (region.empty()) fail("no region is chosen");
+    const std::string account = ask(aws(region, {"sts", "get-caller-identity"})).value("Account", "");
+    const std::string bucket = fmt::format("sagemaker-{}-{}", region, account);
+    const ClientResult found = run_client(
+        aws(region, {"s3api", "head-bucket", "--bucket=" + bucket, "--expected-bucket-owner=" + account}));
+    if (found.status != 0) fail("{}: {}", bucket, found.message());
+    return "s3://" + bucket;
+  } catch (const std::runtime_error& error) {
+    refuse(
+        "cluster.{} is not set, and the SDK's default bucket cannot be used ({}); set it to an address "
+        "such as s3://bucket/folder",
+        kOutputKey, error.what());
+  }
+}
+
 JobStatus describe(const JobRecord& job) {
   // The query also keeps the job's environment, with its secrets, out of the answer.
   const ClientResult result = run_client(
@@ -97,9 +117,7 @@ std::string synced_address(const Submission& submission) {
   if (submission.kind != ClusterWorkload::Kind::kRecipe ||
       is_in_bucket(submission.configuration, "exp_manager.checkpoint_dir"))
     return "";
-  Problems reported_by_check;
-  std::vector<std::string> warnings;
-  return training_job_request(submission, reported_by_check, warnings)["CheckpointConfig"]["S3Uri"];
+  return training_job_request(submission)["CheckpointConfig"]["S3Uri"];
 }
 
 // Each would overwrite and prune the other's checkpoints, and no container can see that.
@@ -116,8 +134,7 @@ void refuse_live_rival(const Submission& submission) {
     }
     refuse(
         "job {0} has not ended, and keeps its checkpoints in {1} too. Pick another run.name, or wait for its "
-        "end; "
-        "`braise cancel {0}` stops it",
+        "end; `braise cancel {0}` stops it",
         other.id, address);
   }
 }
@@ -186,17 +203,32 @@ JobStatus follow(const JobRecord& job, LogReader& reader, const TextSink& sink) 
 class SageMaker : public Backend {
  public:
   void check(Submission& submission, Problems& problems, std::vector<std::string>& warnings) const override {
+    if (submission.cluster.container.empty()) {
+      stand_in_for_image(submission,
+                         submission.kind == ClusterWorkload::Kind::kCommand
+                             ? "container is not set; set it, or cluster.region to get AWS's Neuron image"
+                             : "container is not set, and SageMaker needs an image in ECR; docs/install.md "
+                               "says how to build one");
+    }
+    if (setting(submission.cluster, kOutputKey).empty()) {
+      warnings.push_back(
+          fmt::format("cluster.{} is not set, so the results go to the SDK's default bucket, "
+                      "sagemaker-REGION-ACCOUNT; a submission is refused unless your account has it",
+                      kOutputKey));
+    }
     training_job_request(submission, problems, warnings);
-    Problems reported_above;
-    for (const auto& [name, value] :
-         ClusterKeys(submission.cluster, reported_above).text_map(kVariablesKey)) {
+    for (const auto& [name, value] : ClusterKeys(submission.cluster).text_map(kVariablesKey)) {
       submission.environment[name] = value;
       submission.default_environment.erase(name);
     }
   }
 
   void inspect(Submission& submission, bool dry_run) const override {
-    if (!dry_run) refuse_live_rival(submission);
+    if (!dry_run) {
+      if (setting(submission.cluster, kOutputKey).empty())
+        submission.facts["output_path"] = default_output_path(submission.cluster);
+      refuse_live_rival(submission);
+    }
     if (!setting(submission.cluster, kRoleKey).empty()) return;
     const std::string role = dry_run ? kRoleForDryRuns : own_role(setting(submission.cluster, "region"));
     if (role.empty()) {
@@ -207,10 +239,7 @@ class SageMaker : public Backend {
   }
 
   std::vector<LaunchFile> render(const Submission& submission) const override {
-    Problems problems;
-    std::vector<std::string> warnings;
-    std::vector<LaunchFile> files = {
-        {kRequestFile, json_text(training_job_request(submission, problems, warnings), 2) + "\n"}};
+    std::vector<LaunchFile> files = {{kRequestFile, json_text(training_job_request(submission), 2) + "\n"}};
     if (submission.kind != ClusterWorkload::Kind::kRecipe) files.push_back(entry_script(submission));
     return files;
   }
@@ -243,9 +272,7 @@ class SageMaker : public Backend {
 
   std::optional<JobStatus> attend(const Submission& submission, const SecretValues& /*secrets*/,
                                   const JobRecord& job) const override {
-    Problems reported_by_check;
-    if (!ClusterKeys(submission.cluster, reported_by_check).flag("sm_jobs_config.wait", true))
-      return std::nullopt;
+    if (!ClusterKeys(submission.cluster).flag("sm_jobs_config.wait", true)) return std::nullopt;
     print_message(
         fmt::format("Waiting for it. Ctrl-C ends the wait, and `braise cancel {}` the job.", job.id));
     LogReader reader(job);
@@ -285,14 +312,14 @@ class SageMaker : public Backend {
       return findings;
     try_call("SageMaker answers", {"sagemaker", "list-training-jobs", "--max-results", "1", "--no-paginate"},
              "Set cluster.region or AWS_REGION, and check your rights to SageMaker");
-    const std::vector<std::string> output = split(setting(cluster, "sm_jobs_config.output_path"), '/');
+    const std::vector<std::string> output = split(setting(cluster, kOutputKey), '/');
     if (output.size() > 2) {
       try_call(fmt::format("the bucket {} is there", output[2]),
                {"s3api", "head-bucket", "--bucket=" + output[2]},
                "Create the bucket of cluster.sm_jobs_config.output_path, or name another");
     } else {
-      findings.push_back(
-          {Level::kWarning, "no output path is set", "Set cluster.sm_jobs_config.output_path=s3://..."});
+      findings.push_back({Level::kWarning, "no output path is set, so jobs take the SDK's default bucket",
+                          "Set cluster.sm_jobs_config.output_path=s3://..."});
     }
     if (setting(cluster, kRoleKey).empty())
       findings.push_back({Level::kWarning, "no role is set, so jobs take your own",

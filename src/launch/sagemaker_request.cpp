@@ -75,12 +75,15 @@ std::string argument(const std::string& name) {
   return config("additional_estimator_kwargs." + name);
 }
 
-bool is_under(const std::string& path, const std::string& folder) {
-  return (fs::path(path).lexically_normal() / "").string().starts_with((fs::path(folder) / "").string());
-}
-
 std::string without_last_slashes(std::string text) {
   return text.erase(text.find_last_not_of('/') + 1);
+}
+
+std::string output_address(const Submission& submission) {
+  // S3 reserves this prefix, so nobody can own the bucket.
+  constexpr const char* kUntilFound = "s3://amzn-s3-demo-placeholder-found-when-submitting";
+  return ClusterKeys(submission.cluster)
+      .text(config("output_path"), submission.facts.value("output_path", kUntilFound));
 }
 
 // The id makes it unique in the account, as it must be for good.
@@ -164,15 +167,13 @@ class RequestBuilder {
     keys_.allow_only(config("inputs.file_system"), {"id", "type", "directory_path", "access_mode"});
     keys_.allow_only(
         config("additional_estimator_kwargs"),
-        split(
-            "base_job_name checkpoint_local_path checkpoint_s3_uri disable_output_compression "
-            "disable_profiler "
-            "enable_infra_check enable_network_isolation enable_remote_debug encrypt_inter_container_traffic "
-            "environment image_uri input_mode instance_count instance_type keep_alive_period_in_seconds "
-            "max_retry_attempts max_run max_wait metric_definitions output_kms_key role security_group_ids "
-            "subnets "
-            "tags training_plan use_spot_instances volume_kms_key volume_size",
-            ' '));
+        split("base_job_name checkpoint_local_path checkpoint_s3_uri disable_output_compression "
+              "disable_profiler enable_infra_check enable_network_isolation enable_remote_debug "
+              "encrypt_inter_container_traffic environment image_uri input_mode instance_count instance_type "
+              "keep_alive_period_in_seconds max_retry_attempts max_run max_wait metric_definitions "
+              "output_kms_key role security_group_ids subnets tags training_plan use_spot_instances "
+              "volume_kms_key volume_size",
+              ' '));
     keys_.flag(config("wait"), true);
     text("region", {32, R"([a-z]+(\-[a-z0-9]+)+)", "a region such as us-west-2"});
   }
@@ -180,10 +181,8 @@ class RequestBuilder {
   void add_algorithm() {
     const std::string& image = submission_.cluster.container;
     if (!fits(image, kImage)) {
-      problems_.add(
-          "container is {}; SageMaker needs {}, in at most {} characters. docs/install.md says how to build "
-          "one",
-          image.empty() ? "not set" : image, kImage.description, kImage.longest);
+      problems_.add("container is {}; SageMaker needs {}, in at most {} characters", image,
+                    kImage.description, kImage.longest);
     }
     const std::vector<std::string> command = container_command(submission_);
     Json& algorithm = request_["AlgorithmSpecification"];
@@ -254,7 +253,7 @@ class RequestBuilder {
   }
 
   void add_outputs() {
-    const std::string output = required(config("output_path"), kAddress);
+    const std::string output = text(config("output_path"), kAddress, output_address(submission_));
     request_["OutputDataConfig"]["S3OutputPath"] = output;
     copy_text("output_kms_key", kKmsKey, "/OutputDataConfig/KmsKeyId");
     if (keys_.flag(argument("disable_output_compression"), false))
@@ -282,7 +281,7 @@ class RequestBuilder {
     const std::string copied = text(folder, kFolder, fits(logs, kFolder) ? logs : opt_ml::kTensorBoard);
     request_["TensorBoardOutputConfig"] = {{"S3OutputPath", required(address, kAddress)},
                                            {"LocalPath", copied}};
-    if (!logs.empty() && !is_under(logs, copied))
+    if (!logs.empty() && !lies_under(logs, copied))
       keys_.reject(folder, "is {}, but exp_manager.explicit_log_dir is {}; make them equal, or unset one",
                    copied, logs);
   }
@@ -377,14 +376,14 @@ class RequestBuilder {
   }
 
   void check_input(const NamedPath& named) {
-    if (!is_under(named.path, opt_ml::kChannels)) {
-      if (is_under(named.path, "/opt/ml")) return;
+    if (!lies_under(named.path, opt_ml::kChannels)) {
+      if (lies_under(named.path, "/opt/ml")) return;
       warnings_.push_back(
           fmt::format("{} is {}, which is in no channel, so the image must hold it", named.key, named.path));
       return;
     }
     for (const Json& channel : request_["InputDataConfig"]) {
-      if (is_under(named.path, opt_ml::kChannels + channel["ChannelName"].get<std::string>())) return;
+      if (lies_under(named.path, opt_ml::kChannels + channel["ChannelName"].get<std::string>())) return;
     }
     problems_.add("{} is {}, but the job has no such channel; add it under cluster.{}", named.key, named.path,
                   config("inputs.s3"));
@@ -395,16 +394,24 @@ class RequestBuilder {
     const bool saves_to_s3 = is_in_bucket(submission_.configuration, kSavesKey);
     const std::string holder = named_path(kSavesKey).empty() ? "exp_manager.exp_dir" : kSavesKey;
     const auto outlasts_an_attempt = [&](const std::string& path) {
-      return is_under(path, synced) ||
+      return lies_under(path, synced) ||
              (file_system_is_writable_ &&
-              is_under(path, opt_ml::kChannels + std::string(opt_ml::kFileSystemChannel)));
+              lies_under(path, opt_ml::kChannels + std::string(opt_ml::kFileSystemChannel)));
     };
+    const auto is_kept = [&](const std::string& path) {
+      return outlasts_an_attempt(path) || lies_under(path, opt_ml::kOutput) ||
+             lies_under(path, opt_ml::kModel);
+    };
+    // Unlike ours, another trainer leaves no copy of its model in opt_ml::kModel.
+    const std::string& saves = submission_.checkpoint_folder;
+    if (submission_.must_keep_results && saves.starts_with('/') && !is_kept(saves)) {
+      problems_.add("the checkpoints would be in {}, which SageMaker discards when the job ends; set {}={}",
+                    saves, kSavesKey, synced);
+    }
     for (const NamedPath& named : submission_.paths) {
-      const bool is_kept = outlasts_an_attempt(named.path) || is_under(named.path, opt_ml::kOutput) ||
-                           is_under(named.path, opt_ml::kModel);
       if (!named.output) {
         check_input(named);
-      } else if (named.key == "exp_manager.exp_dir" && !is_kept) {
+      } else if (named.key == "exp_manager.exp_dir" && !is_kept(named.path)) {
         problems_.add("{} is {}, which SageMaker discards when the job ends; unset it", named.key,
                       named.path);
       } else if (named.key == holder && !saves_to_s3 && !outlasts_an_attempt(named.path)) {
@@ -430,10 +437,15 @@ Json training_job_request(const Submission& submission, Problems& problems,
   return RequestBuilder(submission, problems, warnings).build();
 }
 
+Json training_job_request(const Submission& submission) {
+  Problems none;
+  std::vector<std::string> said_before;
+  return training_job_request(submission, none, said_before);
+}
+
 std::string launch_files_address(const Submission& submission) {
-  Problems reported_elsewhere;
-  ClusterKeys keys(submission.cluster, reported_elsewhere);
-  return fmt::format("{}/{}/{}/", without_last_slashes(keys.text(config("output_path"))),
+  ClusterKeys keys(submission.cluster);
+  return fmt::format("{}/{}/{}/", without_last_slashes(output_address(submission)),
                      job_name(submission, keys), opt_ml::kLaunchChannel);
 }
 

@@ -104,8 +104,7 @@ bool has_gpu_gres(const std::string& listing, bool partition_is_named) {
 }
 
 std::string partition_of(const ClusterSpec& cluster) {
-  Problems checked_elsewhere;
-  const std::vector<std::string> names = ClusterKeys(cluster, checked_elsewhere).texts("partition");
+  const std::vector<std::string> names = ClusterKeys(cluster).texts("partition");
   const char* inherited = std::getenv("SBATCH_PARTITION");
   return names.empty() && inherited != nullptr ? inherited : fmt::format("{}", fmt::join(names, ","));
 }

@@ -11,7 +11,6 @@ namespace {
 
 using Runtime = SlurmSettings::Runtime;
 
-constexpr const char* kNodeScript = "train_script.sh";
 constexpr const char* kDockerScript = "launch_docker_container.sh";
 // A job that starts this often in a row without a newer checkpoint would go on so for ever.
 constexpr int kMostIdleStarts = 5;
@@ -68,7 +67,7 @@ std::string make_output_folders(const Submission& submission, const SlurmSetting
   std::vector<std::string> folders;
   for (const Mount& mount : slurm.mounts) {
     const auto is_output = [&](const NamedPath& named) {
-      return named.output && named.path.starts_with(mount.source);
+      return named.output && lies_under(named.path, mount.source);
     };
     if (mount.source == mount.target && std::ranges::any_of(submission.paths, is_output))
       folders.push_back(mount.source);
@@ -175,8 +174,8 @@ std::string node_script(const Submission& submission, const SlurmSettings& slurm
   script += kPlaceLines;
   if (submission.kind == ClusterWorkload::Kind::kScript)
     script +=
-        "# Lightning and others would take the one task on each node for the number of ranks.\nunset "
-        "SLURM_NTASKS SLURM_NTASKS_PER_NODE\n";
+        "# Lightning and others would take the one task on each node for the number of ranks.\n"
+        "unset SLURM_NTASKS SLURM_NTASKS_PER_NODE\n";
   script += export_lines(submission);
   if (slurm.runtime == Runtime::kDocker) {
     for (const std::string& command : slurm.post_launch_commands) script += command + "\n";

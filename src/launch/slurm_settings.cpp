@@ -90,10 +90,6 @@ void read_directives(ClusterKeys& keys, const ClusterSpec& cluster, SlurmSetting
   if (by_part && keys.text("mem", "0") == "0") slurm.directives.erase("mem");
 }
 
-bool lies_under(const std::string& path, const std::string& folder) {
-  return path == folder || path.starts_with(folder.ends_with('/') ? folder : folder + "/");
-}
-
 // What must be mounted for the job to use a path.
 std::string folder_to_mount(const NamedPath& named) {
   const fs::path parent = fs::path(named.path).parent_path();

@@ -69,6 +69,18 @@ Submission read_fields(const Json& json, const std::string& origin) {
 
 }  // namespace
 
+void stand_in_for_image(Submission& submission, std::string message) {
+  submission.needs.push_back({"container", std::move(message)});
+  submission.cluster.container = "placeholder.invalid/set-container";
+}
+
+bool lies_under(const std::string& path, const std::string& folder) {
+  const auto whole = [](const std::string& name) {
+    return (fs::path(name).lexically_normal() / "").string();
+  };
+  return whole(path).starts_with(whole(folder));
+}
+
 Json submission_to_json(const Submission& submission) {
   Json json = {{"format", kFormat},
                {"kind", kKinds.at(static_cast<size_t>(submission.kind))},

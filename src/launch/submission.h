@@ -24,6 +24,12 @@ struct Submission : ClusterWorkload {
   Json facts = Json::object();  // What Backend::inspect() learned about the cluster.
 };
 
+// Notes the need, and names an image that no registry can hold.
+void stand_in_for_image(Submission& submission, std::string message);
+
+// Whether a node's `path` is `folder` or lies in it, by their names alone.
+bool lies_under(const std::string& path, const std::string& folder);
+
 Json submission_to_json(const Submission& submission);
 
 // Refuses a damaged document and a newer format version.

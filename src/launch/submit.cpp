@@ -114,6 +114,13 @@ void warn_of_what_is_unchecked(const LoadedJob& loaded) {
         "The data, the weights and any earlier run are checked when the job starts, inside the cluster.");
 }
 
+void warn_of_needs(const std::vector<Need>& needs) {
+  if (needs.empty()) return;
+  std::string text = "the launch files hold placeholders. A submission is refused until these are given:";
+  for (const Need& need : needs) text += fmt::format("\n  - {}", need.message);
+  print_warning(text);
+}
+
 }  // namespace
 
 Submission make_submission(const LoadedJob& loaded, const SubmitOptions& options) {
@@ -139,10 +146,14 @@ Submission make_submission(const LoadedJob& loaded, const SubmitOptions& options
   const auto backend = make_backend(submission.cluster.type);
   std::vector<std::string> warnings;
   backend->check(submission, problems, warnings);
+  for (const Need& need : submission.needs) {
+    if (!options.dry_run) problems.add("{}", need.message);
+  }
   problems.refuse_if_any();
   warn_of_what_is_unchecked(loaded);
   for (const std::string& warning : warnings) print_warning(warning);
   backend->inspect(submission, options.dry_run);
+  warn_of_needs(submission.needs);
   if (!options.dry_run) pin_commit(submission, loaded.secrets);
   return submission;
 }
@@ -163,6 +174,12 @@ std::vector<fs::path> write_submission(const Submission& submission) {
   }
   if (submission.program == pinned_program(submission)) pin_programs(folder / "bin");
   return paths;
+}
+
+Json dry_run_json(const std::vector<fs::path>& files, const std::vector<Need>& needs) {
+  Json json = {{"files", std::vector<std::string>(files.begin(), files.end())}, {"needs", Json::array()}};
+  for (const auto& [key, message] : needs) json["needs"].push_back({{"key", key}, {"message", message}});
+  return json;
 }
 
 JobRecord submit(const Submission& submission, const SecretValues& secrets) {

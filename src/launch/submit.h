@@ -15,11 +15,14 @@ struct SubmitOptions {
 };
 
 // Gives the workload an id and a folder, and has its back end check it and inspect the cluster. Refuses with
-// all the mistakes at once. Writes nothing.
+// all the mistakes at once; a dry run only warns of its `needs`. Writes nothing.
 Submission make_submission(const LoadedJob& loaded, const SubmitOptions& options);
 
 // Writes node_files() and the back end's own to Submission::folder, and lists them.
 std::vector<fs::path> write_submission(const Submission& submission);
+
+// What a dry run prints under --json.
+Json dry_run_json(const std::vector<fs::path>& files, const std::vector<Need>& needs);
 
 // Writes the files, hands the job to the scheduler and puts it on record. Does not wait for it.
 JobRecord submit(const Submission& submission, const SecretValues& secrets);

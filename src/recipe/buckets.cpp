@@ -1,5 +1,7 @@
 #include "recipe/buckets.h"
 
+#include <set>
+
 #include "base/s3_address.h"
 
 namespace braise {
@@ -15,6 +17,12 @@ constexpr const char* kInputKeys[] = {"exp_manager.resume_from_checkpoint",
                                       "model.data.val_dir",
                                       "data.train_dir",
                                       "data.val_dir"};
+
+constexpr const char* kUnfetchedKeys[] = {"model.data.data_prefix", "model.tokenizer.model",
+                                          "model.model_config"};
+constexpr const char* kNeuronInputKeys[] = {"data.train_dir",      "data.val_dir",
+                                            "data.tokenizer.type", "model.data.train_dir",
+                                            "model.data.val_dir",  "model.data.tokenizer_name"};
 
 std::string folder_at(const Node& root, std::string_view path) {
   const Node* node = root.find(path);
@@ -64,6 +72,27 @@ BucketSpec replace_s3_addresses(Node& root, Problems& problems) {
     return run_dir + "/final-export";
   });
   return buckets;
+}
+
+std::vector<Need> stand_in_for_unfetched_addresses(Node& root, bool for_neuron) {
+  std::vector<Need> needs;
+  std::set<std::string> seen;  // One key often follows another, as val_dir does train_dir.
+  Problems problems;
+  const auto stand_in = [&](const char* key) {
+    replace_at(root, key, problems, [&](const std::string& path) {
+      if (seen.insert(path).second && std::ranges::count(needs, key, &Need::key) == 0) {
+        needs.push_back(
+            {key, fmt::format("{} is {}{}, but it is read from a disk; name a path that the nodes "
+                              "see, on a volume or in a channel",
+                              key, kS3Scheme, path)});
+      }
+      return "/placeholder/" + path;
+    });
+  };
+  std::ranges::for_each(kUnfetchedKeys, stand_in);
+  if (for_neuron) std::ranges::for_each(kNeuronInputKeys, stand_in);
+  problems.refuse_if_any();
+  return needs;
 }
 
 bool is_copy_of_s3(const std::string& path) {

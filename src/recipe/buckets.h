@@ -11,7 +11,11 @@ namespace braise {
 // Replaces the addresses in a resolved configuration with local paths.
 BucketSpec replace_s3_addresses(Node& root, Problems& problems);
 
-// Whether an input's path is one of those, and so need not exist until the agent has fetched it.
+// Megatron corpora, a dialect's model files and the Neuron trainer's inputs are only read from a disk. This
+// puts placeholders where they are given as addresses.
+std::vector<Need> stand_in_for_unfetched_addresses(Node& root, bool for_neuron);
+
+// Whether an input's path is a copy of an address, and so need not exist until the agent has fetched it.
 bool is_copy_of_s3(const std::string& path);
 
 // Whether a resolved configuration has an s3:// address at a key such as "exp_manager.checkpoint_dir".

@@ -23,14 +23,12 @@ constexpr std::string_view kOptionalKeys[] = {
 constexpr std::string_view kSbatchOptions =
     "account acctg_freq batch bb begin cluster_constraint comment constraint contiguous core_spec "
     "cores_per_socket cpu_freq cpus_per_gpu cpus_per_task deadline delay_boot dependency distribution "
-    "exclude "
-    "exclusive extra extra_node_info gpu_bind gpu_freq gpus gpus_per_node gpus_per_socket gpus_per_task gres "
-    "gres_flags hint hold kill_on_invalid_dep licenses mail_type mail_user mcs_label mem mem_bind "
-    "mem_per_cpu "
-    "mem_per_gpu mincpus network nice no_kill no_requeue nodefile nodelist overcommit oversubscribe "
-    "partition "
-    "prefer priority profile propagate qos reboot requeue reservation segment sockets_per_node spread_job "
-    "switches thread_spec threads_per_core time_min tmp use_min_nodes wait_all_nodes wckey";
+    "exclude exclusive extra extra_node_info gpu_bind gpu_freq gpus gpus_per_node gpus_per_socket "
+    "gpus_per_task gres gres_flags hint hold kill_on_invalid_dep licenses mail_type mail_user mcs_label mem "
+    "mem_bind mem_per_cpu mem_per_gpu mincpus network nice no_kill no_requeue nodefile nodelist overcommit "
+    "oversubscribe partition prefer priority profile propagate qos reboot requeue reservation segment "
+    "sockets_per_node spread_job switches thread_spec threads_per_core time_min tmp use_min_nodes "
+    "wait_all_nodes wckey";
 
 bool is_plain(const Json& value) {
   return value.is_primitive() && python_text(value).find('\0') == std::string::npos;
@@ -59,6 +57,14 @@ bool is_optional_cluster_key(const std::string& name) {
     return std::ranges::count(split(names, ' '), name) > 0;
   };
   return lists_name(kSbatchOptions) || std::ranges::any_of(kOptionalKeys, lists_name);
+}
+
+std::string named_aws_region(const ClusterSpec& cluster) {
+  std::string region = ClusterKeys(cluster).text("region");
+  for (const char* variable : {"AWS_REGION", "AWS_DEFAULT_REGION"}) {
+    if (const char* value = std::getenv(variable); region.empty() && value != nullptr) region = value;
+  }
+  return region;
 }
 
 Json ClusterKeys::value(const std::string& path) const {

@@ -28,11 +28,17 @@ const std::vector<std::string>& sbatch_options();
 // Whether an override may set cluster.NAME without a +, though the cluster's file does not have it.
 bool is_optional_cluster_key(const std::string& name);
 
+// By cluster.region or AWS's variables. Empty: it is left to the client's own configuration.
+std::string named_aws_region(const ClusterSpec& cluster);
+
 // Typed reading of ClusterSpec::settings. A path is dotted and relative to `cluster`: "volumes.0.hostPath".
 // A value that is absent, null or "" reads as the fallback. So does a wrong one, which joins `problems`.
 class ClusterKeys {
  public:
   ClusterKeys(const ClusterSpec& cluster, Problems& problems) : cluster_(cluster), problems_(problems) {}
+  // For keys whose mistakes Backend::check() reports.
+  explicit ClusterKeys(const ClusterSpec& cluster) : cluster_(cluster), problems_(unreported_) {}
+  ClusterKeys(const ClusterKeys&) = delete;
 
   Json value(const std::string& path) const;  // Null if it is unset.
   bool has(const std::string& path) const { return !value(path).is_null(); }
@@ -61,6 +67,7 @@ class ClusterKeys {
 
  private:
   const ClusterSpec& cluster_;
+  Problems unreported_;
   Problems& problems_;
 };
 

@@ -45,14 +45,11 @@ fi
 exec "${command[@]}"
 )sh";
 
-std::string default_image(Settings& settings, const ClusterSpec& cluster) {
+// Empty on SageMaker until the region is known.
+std::string default_image(const ClusterSpec& cluster) {
   if (cluster.type != "sm_jobs") return fmt::format("public.ecr.aws/neuron/{}", kImage);
-  std::string region = ClusterKeys(cluster, settings.problems()).text("region");
-  for (const char* variable : {"AWS_REGION", "AWS_DEFAULT_REGION"}) {
-    if (const char* value = std::getenv(variable); region.empty() && value != nullptr) region = value;
-  }
-  if (region.empty())
-    settings.reject("container", "is not set; set it, or cluster.region to get AWS's Neuron image");
+  const std::string region = named_aws_region(cluster);
+  if (region.empty()) return "";
   // SageMaker pulls only from a private registry in the job's region. This account holds AWS's own images.
   return fmt::format("763104351884.dkr.ecr.{}.amazonaws.com/{}", region, kImage);
 }
@@ -120,6 +117,8 @@ void place_checkpoints(const Settings& settings, Json& recipe, ClusterWorkload& 
   } else if (logs_apart) {
     folder = python_text(manager["explicit_log_dir"]) + "/checkpoints";
   }
+  workload.checkpoint_folder = folder;
+  workload.must_keep_results = !is_turned_off(settings, "exp_manager.create_checkpoint_callback");
   if (manager["resume_if_exists"] == true) workload.environment["BRAISE_NEURON_CHECKPOINTS"] = folder;
 }
 
@@ -133,7 +132,7 @@ void read_code(Settings& settings, LoadedJob& loaded) {
   const Node* container = settings.node("container");
   const bool declined = container != nullptr && container->origin.starts_with("override ");
   if (workload.cluster.container.empty() && !declined && workload.cluster.type != "mpi")
-    workload.cluster.container = default_image(settings, workload.cluster);
+    workload.cluster.container = default_image(workload.cluster);
 }
 
 void set_variables(const Settings& settings, Json& recipe, LoadedJob& loaded) {
@@ -144,9 +143,11 @@ void set_variables(const Settings& settings, Json& recipe, LoadedJob& loaded) {
   const std::string compile = settings.text("run.compile");
   const bool compiles = compile == "1" || compile == "true";
   // A compile pass computes nothing, so what it saved must never be resumed.
-  if (compiles)
+  if (compiles) {
     recipe["exp_manager"].update(
         {{"create_checkpoint_callback", false}, {"create_tensorboard_logger", false}});
+    workload.must_keep_results = false;
+  }
   workload.environment["COMPILE"] = compiles ? "1" : "0";
   workload.environment["BRAISE_NEURON_CORES"] = std::to_string(workload.tasks_per_node);
   workload.environment["BRAISE_NEURON_SCRIPT"] =
@@ -164,7 +165,7 @@ void set_variables(const Settings& settings, Json& recipe, LoadedJob& loaded) {
   if (from_hub && inherited != nullptr && *inherited != '\0') loaded.secrets.emplace("HF_TOKEN", inherited);
 }
 
-void write_files(Settings& settings, const Secrets& secrets, Json recipe, ClusterWorkload& workload) {
+void add_files(Settings& settings, const Secrets& secrets, Json recipe, ClusterWorkload& workload) {
   // `model` is written last, so that an interpolation can be added to it: to_yaml() would escape one.
   Json model = recipe["model"];
   recipe.erase("model");
@@ -218,7 +219,7 @@ void read_neuron_workload(Settings& settings, const Secrets& secrets, LoadedJob&
   read_code(settings, loaded);
 
   set_variables(settings, recipe, loaded);
-  write_files(settings, secrets, recipe, workload);
+  add_files(settings, secrets, recipe, workload);
   finish_workload(loaded);
 }
 

@@ -307,6 +307,11 @@ LoadedJob load_job(const std::vector<std::string>& arguments, const ModelSource&
     Node tree = composition.resolved_with_defaults(plain);
     loaded.configuration = composition.secrets.masked_json(found_again_below.empty() ? plain : tree);
     if (expected_cluster_type(tree, "local") != "local") settle_devices(tree);
+    if (expected_cluster_type(tree, "local") != "local") {
+      Node with_placeholders = tree;
+      loaded.workload.needs = stand_in_for_unfetched_addresses(with_placeholders, is_for_neuron(tree));
+      if (purpose == Purpose::kDryRun) tree = std::move(with_placeholders);
+    }
     load_tree(composition, tree, source, purpose, loaded);
   });
   return loaded;

@@ -70,6 +70,11 @@ Instance read_instance(Settings& settings) {
   return {.name = std::string(kGenericInstance)};
 }
 
+bool reads_data(const Settings& settings) {
+  return !settings.flag("model.data.use_synthetic_data") &&
+         settings.text("model.data.dataset_type") != "synthetic";
+}
+
 bool holds_secret(const Node& node, const Secrets& secrets) {
   return node.is_scalar() && !node.is_null() && secrets.masked_json(node) != node.scalar;
 }
@@ -256,6 +261,11 @@ bool nodes_share_our_files(const std::string& cluster_type) {
   return cluster_type != "k8s" && cluster_type != "sm_jobs";
 }
 
+bool is_turned_off(const Settings& settings, const std::string& key) {
+  return !settings.flag(key) && settings.node(key) != nullptr &&
+         settings.node(key)->origin.starts_with("override ");
+}
+
 void settle_devices(Node& resolved_root) {
   Node* devices = resolved_root.find("recipes.trainer.devices");
   if (devices == nullptr || lower_case(python_text(devices->scalar)) != "auto") return;
@@ -306,10 +316,9 @@ void read_cluster(Settings& settings, const Secrets& secrets, LoadedJob& loaded)
 }
 
 void read_paths(Settings& settings, ClusterWorkload& workload) {
-  const bool reads_data = !settings.flag("model.data.use_synthetic_data") &&
-                          settings.text("model.data.dataset_type") != "synthetic";
   for (const auto& [key, output] : kPathKeys) {
-    if (!settings.has(key) || (!reads_data && std::string_view(key).starts_with("model.data."))) continue;
+    if (!settings.has(key) || (!reads_data(settings) && std::string_view(key).starts_with("model.data.")))
+      continue;
     for (const std::string& written :
          settings.value(key).is_array() ? settings.texts(key) : std::vector{settings.text(key)}) {
       if (written.find("://") != std::string::npos || is_copy_of_s3(written)) continue;
@@ -370,6 +379,8 @@ void describe_job(Settings& settings, LoadedJob& loaded) {
                     key);
   }
   if (workload.cluster.type == "local") return;
+  workload.must_keep_results =
+      reads_data(settings) && !is_turned_off(settings, "exp_manager.export_full_model.save_last");
   if (settings.is_wrong(kModelKey) && settings.problems().empty()) check_degrees(settings, job.parallel);
   workload.accelerators = check_instance(settings, job, workload.cluster.instance);
   const char* inherited = std::getenv("HF_TOKEN");

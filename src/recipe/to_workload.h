@@ -6,6 +6,9 @@
 
 namespace braise {
 
+// By an override. A file's word is not enough to give up a run's results: some of upstream's have saving off.
+bool is_turned_off(const Settings& settings, const std::string& key);
+
 // trainer.devices=auto counts this machine's GPUs, so on a cluster it gives way to the instance's number.
 void settle_devices(Node& resolved_root);
 

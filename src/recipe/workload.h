@@ -36,6 +36,13 @@ struct NamedPath {
   bool output = false;  // The job creates it.
 };
 
+// A key for which no default could be right. A dry run renders a placeholder for it, and a submission is
+// refused.
+struct Need {
+  std::string key;
+  std::string message;  // What is wrong, and how to mend it.
+};
+
 // What a configuration asks a cluster to run. It holds no secret.
 struct ClusterWorkload {
   enum class Kind {
@@ -60,6 +67,11 @@ struct ClusterWorkload {
   std::string run_dir;                                     // As the nodes will see it.
 
   std::string program;  // `braise`, as a node calls it.
+
+  // For the checks before a submission. Not frozen.
+  std::vector<Need> needs;
+  bool must_keep_results = false;  // It trains on real data, and no override has made it a trial.
+  std::string checkpoint_folder;   // kCommand: where the other trainer saves.
 
   // kRecipe. Resolved, so that a node gets the same Job from it whatever its own variables are.
   Json configuration;

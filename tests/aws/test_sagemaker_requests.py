@@ -115,7 +115,6 @@ def test_every_estimator_argument_reaches_its_field(braise):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ([f"{CONFIG}.output_path=null"], "output_path is not set"),
         ([f"{CONFIG}.output_path=/data/jobs"], "s3://bucket/folder"),
         ([f"{CONFIG}.output_path=s3://bucket/{'a' * 1010}"], "1024 characters"),
         (["container=null"], "container is not set"),
@@ -284,6 +283,21 @@ def test_moto_takes_a_job_and_its_secret_reaches_no_file(braise, front, moto):
     assert (status["state"], status["scheduler_id"]) == ("completed", job["TrainingJobName"])
     assert "create-training-job" in (braise.folder / "command-lines").read_text()
     assert not files_holding("hf_marker", braise.folder) and "hf_marker" not in result.stdout + result.stderr
+
+
+def test_without_an_output_path_a_job_takes_the_sdk_s_bucket_if_the_account_has_it(braise, front, moto):
+    words = ["run", *WORDS, f"{CONFIG}.output_path=null", f"{CONFIG}.wait=false"]
+    bucket = "sagemaker-us-east-1-123456789012"
+    refusal = braise.refuses(*words)
+    assert "output_path is not set" in refusal and bucket in refusal
+    assert not (braise.folder / "results").exists()
+    assert answers(moto, "PUT", f"/{bucket}")
+    braise(*words)
+    (job,) = front.sent("CreateTrainingJob")
+    assert job["OutputDataConfig"]["S3OutputPath"] == f"s3://{bucket}"
+    assert job["CheckpointConfig"]["S3Uri"] == f"s3://{bucket}/test/checkpoints/"
+    assert channels(job)["braise"]["S3Uri"].startswith(f"s3://{bucket}/")
+    assert "--expected-bucket-owner=123456789012" in (braise.folder / "command-lines").read_text()
 
 
 def test_a_failed_submission_shows_the_services_words_but_no_secret(braise, front):

@@ -9,8 +9,10 @@ from pathlib import Path
 from string import Template
 
 import pytest
+import yaml
 from support.awkward import awkward_strings, files_holding, write_config
 from support.aws import aws_environment, free_ports
+from support.catalog import needed_keys
 from support.kubernetes import (
     assert_kubeflow_would_admit,
     container_of,
@@ -187,7 +189,6 @@ def test_restarts_are_bounded_or_go_by_the_exit_status(braise, overrides, policy
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("container=null", "a pod needs an image"),
         ("container=x.sqsh", "an image in a registry"),
         ("+cluster.pullPolcy=Never", "did you mean cluster.pullPolicy"),
         ("cluster.restartPolicy=Sometimes", "one of Never, OnFailure"),
@@ -442,6 +443,38 @@ def test_a_job_that_would_lose_its_model_is_refused(braise):
     for place in (CLAIM, "exp_manager.checkpoint_dir=s3://bucket/run"):
         errors = braise(*run_words(braise, *data, place)[:-1], status=1).stderr
         assert "kubectl" in errors and "lost" not in errors.lower()
+
+
+def test_only_an_override_gives_up_a_run_s_results(braise):
+    """Four of upstream's files turn the last export off."""
+    data = ["model.data.use_synthetic_data=false", "model.data.train_dir=/data/train"]
+    words = run_words(braise, *data)
+    recipe = yaml.safe_load(words[1].read_text())
+    write_config(words[1], recipe | {"exp_manager": {"export_full_model": {"save_last": False}}})
+    assert "would be lost with the pods" in braise.refuses(*words[:-1])
+    unused = [CLAIM, "exp_manager.exp_dir=/run", "exp_manager.export_full_model.final_export_dir=/data/model"]
+    assert "would be lost with the pods" in braise.refuses(*words[:-1], *unused)
+    assert not (braise.folder / "results").exists()
+    assert needed_keys(braise.json(*words, *unused)) == ["exp_manager.exp_dir"]
+    assert needed_keys(braise.json(*words, "exp_manager.export_full_model.save_last=false")) == []
+
+
+def test_a_dry_run_marks_what_a_submission_still_needs(braise):
+    data = ["model.data.use_synthetic_data=false", "model.data.train_dir=/data/train"]
+    words = run_words(braise, *data, "container=null")
+    refusal = braise.refuses(*words[:-1])
+    assert not (braise.folder / "results").exists()
+    result = braise(*words, "--json")
+    report = json.loads(result.stdout)
+    assert needed_keys(report) == ["container", "cluster.persistent_volume_claims"]
+    assert all(need["message"] in refusal and need["message"] in result.stderr for need in report["needs"])
+    job = read_manifests(report["files"])["PyTorchJob"]
+    assert container_of(job)["image"] == "placeholder.invalid/set-container"
+    claim = pod_template(job)["spec"]["volumes"][0]["persistentVolumeClaim"]
+    assert claim == {"claimName": "placeholder-for-results"}
+
+    whole = braise.json(*run_words(braise, *data, CLAIM))
+    assert whole["needs"] == [] and "placeholder" not in json.dumps(read_manifests(whole["files"]))
 
 
 def test_a_pod_that_is_always_killed_ends_the_job(braise):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 from support.awkward import files_holding
-from support.catalog import CLUSTERS, launch_files
+from support.catalog import CLUSTERS, ECR_IMAGE, launch_files, needed_keys
 from support.kubernetes import Cluster, container_of, read_manifests
 from support.sagemaker import render
 from support.stand_ins import write_script
@@ -130,13 +130,41 @@ def test_the_trainer_gets_upstream_s_recipe(braise, test_data, name):
         ("data.train_dir=[/a,/b]", "data.train_dir is a list"),
         ("data.use_sft_style_data_module=true", "data.tokenizer.type is not set"),
         ("model.do_finetune=true", "converted to a Neuron checkpoint"),
-        ("data.train_dir=s3://bucket/rows", "data.train_dir is a URL"),
         ("model.model_config=null", "model.model_config is not set"),
     ],
 )
 def test_what_the_trainer_would_not_follow_is_refused(braise, overrides, complaint):
     assert complaint in braise.refuses("run", PRETRAIN, "cluster=slurm", DATA, overrides, "--dry-run")
     assert not list(braise.folder.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("words", "key", "complaint"),
+    [
+        (["cluster=slurm", "data.train_dir=s3://bucket/rows"], "data.train_dir", "data.train_dir is a URL"),
+        (["cluster=k8s", DATA], "cluster.persistent_volume_claims", "would be lost with the pods"),
+        ([*CLUSTERS["k8s"], DATA, "exp_manager.exp_dir=/run"], "exp_manager.exp_dir", "would be lost"),
+        ([*CLUSTERS["sm_jobs"], DATA], "container", "cluster.region to get AWS's Neuron image"),
+    ],
+)
+def test_what_a_dry_run_does_without_is_refused_in_earnest(braise, words, key, complaint):
+    braise.env |= {"PATH": "/nowhere", "AWS_REGION": "", "AWS_DEFAULT_REGION": ""}
+    assert complaint in braise.refuses("run", PRETRAIN, *words)
+    assert not list(braise.folder.iterdir())
+    assert needed_keys(braise.json("run", PRETRAIN, *words, "--dry-run")) == [key]
+
+
+def test_checkpoints_that_sagemaker_would_discard_are_refused(braise):
+    words = [
+        PRETRAIN,
+        *CLUSTERS["sm_jobs"],
+        DATA,
+        f"container={ECR_IMAGE}",
+        "exp_manager.checkpoint_dir=/saves",
+    ]
+    assert "/saves/hf_llama/checkpoints, which SageMaker discards" in braise.refuses(
+        "run", *words, "--dry-run"
+    )
 
 
 def test_no_secret_reaches_the_launch_files(braise):

@@ -2,12 +2,17 @@
 
 import json
 import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
+import jsonschema
 import pytest
 import torch
 import yaml
-from support.catalog import CLUSTERS, ECR_IMAGE, launch_files, planned_job
-from support.kubernetes import assert_kubeflow_would_admit, read_manifests
+from support.aws import aws_environment
+from support.catalog import CLUSTERS, ECR_IMAGE, launch_files, needed_keys, planned_job
+from support.kubernetes import assert_kubeflow_would_admit, pytorch_job_definition, read_manifests
 from support.programs import ROOT, Braise
 from support.sagemaker import check_shape
 from transformers import (
@@ -165,25 +170,108 @@ def test_each_recipe_trains_what_upstream_s_file_does(braise, catalog, test_data
         assert ours["model"]["do_finetune"] == theirs["model"].get("do_finetune", entry["method"] == "sft")
 
 
+def check_files(files, cluster, entry):
+    """Gives the PyTorchJob or the SageMaker request."""
+    if cluster == "slurm":
+        (script,) = (Path(file) for file in files if file.endswith("_submission.sh"))
+        assert f"#SBATCH --nodes={entry['nodes']}\n" in script.read_text()
+        return None
+    if cluster == "k8s":
+        job = read_manifests(files)["PyTorchJob"]
+        assert_kubeflow_would_admit(job)
+        assert job["spec"]["pytorchReplicaSpecs"]["Worker"]["replicas"] == entry["nodes"]
+        return job
+    (job,) = (json.loads(Path(file).read_text()) for file in files if file.endswith("training-job.json"))
+    check_shape(job)
+    assert job["ResourceConfig"]["InstanceCount"] == entry["nodes"]
+    return job
+
+
 @pytest.mark.parametrize("cluster", CLUSTERS)
-@pytest.mark.parametrize("upstream", [False, True], ids=["ours", "upstream"])
-def test_all_render(braise, catalog, request, cluster, upstream):
+def test_ours_render_ready_to_submit(braise, catalog, cluster):
     for entry in catalog:
-        recipe = upstream_file(request.getfixturevalue("test_data"), entry) if upstream else entry["name"]
-        words = [recipe, *CLUSTERS[cluster], *paths_for(entry, upstream)]
-        files = launch_files(braise, *words, *[f"container={ECR_IMAGE}"] * (cluster != "slurm"))
-        if cluster == "slurm":
-            (script,) = (file for name, file in files.items() if name.endswith("_submission.sh"))
-            assert f"#SBATCH --nodes={entry['nodes']}\n" in script.read_text()
-        elif cluster == "k8s":
-            job = read_manifests(files.values())["PyTorchJob"]
-            assert_kubeflow_would_admit(job)
-            assert job["spec"]["pytorchReplicaSpecs"]["Worker"]["replicas"] == entry["nodes"]
-        else:
-            (job,) = (json.loads(file.read_text()) for name, file in files.items() if "training-job" in name)
-            check_shape(job)
-            assert job["ResourceConfig"]["InstanceCount"] == entry["nodes"]
-            assert upstream or job["ResourceConfig"]["InstanceType"] == f"ml.{entry['instance']}"
+        words = [
+            *CLUSTERS[cluster],
+            *paths_for(entry, False),
+            *[f"container={ECR_IMAGE}"] * (cluster != "slurm"),
+        ]
+        report = braise.json("run", entry["name"], *words, "--dry-run")
+        assert report["needs"] == [], entry["name"]
+        job = check_files(report["files"], cluster, entry)
+        assert cluster != "sm_jobs" or job["ResourceConfig"]["InstanceType"] == f"ml.{entry['instance']}"
+
+
+@pytest.fixture(scope="module")
+def pytorch_job_schema(test_data):
+    """Kubeflow's own. A field that it does not have is an error, as under kubectl's strict validation."""
+
+    def close(schema):
+        for inner in [*schema.get("properties", {}).values(), *[schema.get("items")] * ("items" in schema)]:
+            close(inner)
+        if isinstance(schema.get("additionalProperties"), dict):
+            close(schema["additionalProperties"])
+        elif "properties" in schema:
+            schema["additionalProperties"] = False
+        return schema
+
+    (version,) = pytorch_job_definition(test_data)["spec"]["versions"]
+    return jsonschema.Draft4Validator(close(version["schema"]["openAPIV3Schema"]))
+
+
+@pytest.fixture
+def closed_bucket():
+    """An S3 server that only the nodes may read. Gives its port."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(403)
+
+        do_HEAD = do_GET
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server.server_port
+        server.shutdown()
+
+
+def expected_needs(entry, cluster, form):
+    name = entry["name"]
+    on_trainium = "trn1" in name and form != "root"  # Upstream's root names a GPU instance.
+    is_synthetic = entry["model"] in ("llama-3.2-1b", "llama-3.2-3b") or "megatron" in name
+    needs = set()
+    if cluster == "sm_jobs" or (cluster == "k8s" and not on_trainium):
+        needs |= {"container"}
+    if cluster == "k8s" and not is_synthetic:
+        needs |= {"cluster.persistent_volume_claims"}
+    if form == "s3" and "megatron" in name:
+        needs |= {"model.data.data_prefix", "model.tokenizer.model"}
+    if form == "s3" and on_trainium:
+        needs |= {
+            "data.train_dir",
+            "model.model_config",
+            *["data.tokenizer.type"] * (entry["method"] == "sft"),
+        }
+    return needs
+
+
+@pytest.mark.parametrize("cluster", CLUSTERS)
+@pytest.mark.parametrize("form", ["paths", "s3", "root"])
+def test_upstream_s_render_from_the_paths_alone(
+    braise, catalog, test_data, pytorch_job_schema, closed_bucket, cluster, form
+):
+    """`root` composes them from upstream's config.yaml and cluster files."""
+    braise.env |= aws_environment(closed_bucket) | {"AWS_REGION": "", "AWS_DEFAULT_REGION": ""}
+    root = ["--config-path", test_data / "hyperpod-recipes", f"cluster_type={cluster}"]
+    for entry in catalog:
+        recipe = [*root, f"recipes={entry['name']}"] if form == "root" else [upstream_file(test_data, entry)]
+        paths = paths_for(entry | {"folder": "/fsx/model"}, True)
+        if form == "s3":
+            paths = [word.replace("=/fsx", "=s3://bucket") for word in paths]
+        report = braise.json("run", *recipe, f"cluster={cluster}", *paths, "--dry-run")
+        assert set(needed_keys(report)) == expected_needs(entry, cluster, form), entry["name"]
+        job = check_files(report["files"], cluster, entry)
+        if cluster == "k8s":
+            pytorch_job_schema.validate(job)
 
 
 def test_the_manual_s_composition_is_whole(braise, catalog):

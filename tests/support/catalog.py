@@ -27,5 +27,10 @@ def launch_files(braise, *words):
     }
 
 
+def needed_keys(report):
+    """What a dry run's report says that a submission still needs."""
+    return [need["key"] for need in report["needs"]]
+
+
 def planned_job(braise, *words):
     return json.loads(launch_files(braise, *words)["job.json"].read_text())

@@ -121,6 +121,11 @@ def resource(kind, name, version="v1", labels=None, **fields):
     return {"apiVersion": version, "kind": kind, "metadata": {"name": name, "labels": labels or {}}, **fields}
 
 
+def pytorch_job_definition(test_data):
+    text = (test_data / "kubeflow" / "pytorchjobs-crd.yaml").read_text()
+    return yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+
+
 def kueue_definition(kind, plural, scope):
     """It takes any content, since we do not have Kueue's own definitions."""
     schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
@@ -173,8 +178,7 @@ class Cluster(Namespace):
         wait_for(lambda: spec["names"]["plural"] in self.kubectl("get", "--raw", path, status=None), path)
 
     def install_kubeflow(self, test_data):
-        text = (test_data / "kubeflow" / "pytorchjobs-crd.yaml").read_text()
-        self.define(yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+        self.define(pytorch_job_definition(test_data))
 
     def new_namespace(self, labels=None):
         name = f"team-{next(self.numbers)}"
