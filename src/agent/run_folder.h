@@ -8,7 +8,7 @@
 #include "formats/checkpoint.h"
 #include "job/job.h"
 
-// What a run leaves on disk; see docs/commands.md.
+// What a run leaves on disk; see docs/runs.md.
 namespace braise {
 
 inline constexpr const char* kJobFile = "job.json";

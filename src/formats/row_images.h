@@ -6,7 +6,7 @@
 
 #include "base/files.h"
 
-// The images in a folder of token shards, still encoded; docs/vision.md gives the layout.
+// The images in a folder of token shards, still encoded; docs/formats.md gives the layout.
 namespace braise {
 
 class RowImages {

@@ -26,7 +26,7 @@ struct Row {
 
 class CorpusBlend;
 
-// A memory-mapped folder of rows; docs/data.md gives its layout. Damage is refused, on opening or by row().
+// A memory-mapped folder of rows; docs/formats.md gives its layout. Opening it, or row(), refuses damage.
 class TokenShards {
  public:
   explicit TokenShards(const fs::path& folder);
