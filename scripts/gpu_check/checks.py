@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from host import EngineRun, Host, require
 from peft import LoraConfig, PeftModel, get_peft_model
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from support.families import save_variant
 from support.models import load, save_tiny_llama
 from support.parity import as_transformers_has
 from support.programs import BIN
-from support.reference import in_steps, relative_error, train_reference
+from support.reference import Trained, in_steps, relative_error, train_reference
 from support.shards import write_shards
 from workloads import LORA_TARGETS
 
@@ -49,6 +49,37 @@ FAMILIES: Json = {
     "gpt2": {**BIASED, "activation": "gelu_tanh", "learned_positions": True, "max_positions": 256},
     "neox": {**BIASED, "activation": "gelu", "residual": "parallel", "rotary_share": 0.5, "rope_theta": 300},
     "qwen3": {"qk_norm": True, "sliding_window": 9, "full_attention_layers": [1]},
+}
+
+
+SMALL_LLAMA: Json = {
+    "layers": 3,
+    "hidden": 128,
+    "heads": 4,
+    "kv_heads": 2,
+    "head_dim": 32,
+    "ffn": 96,
+    "vocab": 272,
+    "init_std": 0.05,
+}
+TOWER: Json = {
+    "hidden": 48,
+    "heads": 2,
+    "ffn": 64,
+    "layers": 2,
+    "gated_layers": 1,
+    "tile_size": 20,
+    "patch_size": 5,
+    "feature_layers": [0],
+    "cross_attention_layers": [1],
+    "image_token": 272,
+}
+# Changes to SMALL_LLAMA, and how far bf16 may move a tensor's gradient. Rounding sends a few tokens to other
+# experts, and a gate's gradient is a single sum whose terms mostly cancel.
+JUDGED_BY_THE_CPU: dict[str, tuple[Json, float]] = {
+    "mixtral": ({"family": "mixtral", "experts": 4, "experts_per_token": 2}, 0.4),
+    "vision": ({"family": "mllama", "vision": TOWER}, 0.3),
+    "attention-dropout": ({"attention_dropout": 0.2}, 0.05),
 }
 
 
@@ -193,6 +224,41 @@ def family_parity(host: Host, name: str, variant: str) -> str:
     return f"fp32: {exact}; bf16: {rounded}"
 
 
+def cpu_parity(host: Host, name: str, changes: Json, rounding_limit: float) -> str:
+    """The device's kernels, with recompute and offload, against the plain twins on the CPU in fp32."""
+    job: Json = {
+        "max_steps": 3,
+        "model": {"architecture": SMALL_LLAMA | changes},
+        "data": {"synthetic": True, "row_length": 96, "images_per_row": 2},
+        "batch": {"micro_rows": 2, "global_rows": 3},
+        "schedule": {"peak": 1e-3, "minimum": 1e-3, "warmup_steps": 0},
+        "optimizer": {"beta1": 0.9, "clip_norm": 1.0},
+        "checkpoint": {"every_steps": 1, "keep": 0},
+    }
+    twins: Json = {"compute": {"accelerator": "cpu", "fused_kernels": False}}
+    start = EngineRun(host, f"{name}/start", job, twins, {"checkpoint": {"export_last": True}})
+    base = start.train(max_steps=1).folder / "model"
+    # A vision model's gates start shut, and would hide all that lies behind them.
+    weights = load_file(base / "model.safetensors")
+    generator = torch.Generator().manual_seed(0)
+    for tensor, weight in weights.items():
+        if weight.dim() == 1:
+            weights[tensor] = torch.empty_like(weight).uniform_(0.3, 1.2, generator=generator)
+    save_file(weights, base / "model.safetensors")
+    job["model"]["weights_dir"] = str(base)
+
+    judge = EngineRun(host, f"{name}/twins", job, twins).train()
+    reference = Trained(
+        judge.series("loss"), judge.series("grad_norm"), first_gradients=judge.first_gradients()
+    )
+    lean: Json = {"compute": {"recompute": "selective", "offload_activations": True, "activation_horizon": 1}}
+    exact = compare(EngineRun(host, f"{name}/fp32", job, FP32, lean).train(), reference)
+    rounded = compare(
+        EngineRun(host, f"{name}/bf16", job, BF16, lean).train(), reference, 5e-3, rounding_limit
+    )
+    return f"fp32: {exact}; bf16: {rounded}"
+
+
 def bf16_parity(host: Host, name: str, packed: bool) -> str:
     task = Task(host, name, packed, **ROUND)
     return compare(task.run("run", BF16).train(), task.judge(load(task.base)), 5e-3, 5e-2)
@@ -322,6 +388,10 @@ PARTS: dict[str, dict[str, Check]] = {
         "fp32-odd-sizes": partial(fp32_parity, sizes={"tie_word_embeddings": True}),
         "fp32-round-sizes": partial(fp32_parity, sizes=ROUND),
         **{variant: partial(family_parity, variant=variant) for variant in FAMILIES},
+        **{
+            name: partial(cpu_parity, changes=changes, rounding_limit=limit)
+            for name, (changes, limit) in JUDGED_BY_THE_CPU.items()
+        },
         "bf16-packed": partial(bf16_parity, packed=True),
         "bf16-whole-rows": partial(bf16_parity, packed=False),
         "fp8": partial(fp8_parity, lora=False),

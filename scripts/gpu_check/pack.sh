@@ -31,10 +31,11 @@ pack_bundle() {
     rm -rf "$build"
     stage_small_libraries "$build/prefix"
     # Without run-time paths, the programs use whichever PyTorch the host has. The wheel's own NVIDIA libraries
-    # are found there too, so the linker need not see them.
+    # are found there too, so the linker need not see them. The host may lack this machine's image libraries.
     cmake --log-level=ERROR -DTORCH_CUDA_ARCH_LIST=9.0 -S "$BRAISE_ROOT" -B "$build" -G Ninja -DBRAISE_ENGINE_ONLY=ON \
       -DCMAKE_PREFIX_PATH="$build/prefix;$torch" -DCMAKE_IGNORE_PREFIX_PATH="$BRAISE_ENV" \
       -DCMAKE_CXX_COMPILER="$BRAISE_ENV/bin/x86_64-conda-linux-gnu-g++" \
+      -DCMAKE_DISABLE_FIND_PACKAGE_JPEG=ON -DCMAKE_DISABLE_FIND_PACKAGE_PNG=ON \
       -DCMAKE_SKIP_RPATH=ON -DCMAKE_EXE_LINKER_FLAGS=-Wl,--allow-shlib-undefined,--enable-new-dtags
     echo "$torch" >"$build/wheel-path"
   fi
