@@ -63,8 +63,8 @@ class Agent {
   const Job& job_;
   std::map<fs::path, RunLock> locks_;
   Nodes nodes_;
-  std::optional<StopRequests>
-      stop_;  // From the first start of the ranks. Until then a signal simply ends us.
+  // From the first start of the ranks. Until then a signal simply ends us.
+  std::optional<StopRequests> stop_;
   std::optional<AttemptLog> attempts_;
   std::vector<fs::path> logs_;
   std::vector<pid_t> rank_processes_;  // Of the last attempt.

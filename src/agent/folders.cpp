@@ -37,6 +37,21 @@ bool is_present(const fs::path& path) {
   return fs::exists(fs::symlink_status(path, absent));
 }
 
+fs::path path_after_move(const fs::path& path, const fs::path& from, const fs::path& to) {
+  if (!is_within(path, from)) return path;
+  const fs::path rest = fs::relative(path, from);
+  return rest == "." ? to : to / rest;
+}
+
+bool has_content(const fs::path& path) {
+  std::error_code absent;
+  return fs::exists(path, absent) && !fs::is_empty(path, absent);
+}
+
+bool is_same_folder(const fs::path& first, const fs::path& second) {
+  return is_within(first, second) && is_within(second, first);
+}
+
 std::string display_path(const fs::path& path) {
   const fs::path here = fs::current_path();
   return starts_with(path, here) ? path.lexically_relative(here) : path;

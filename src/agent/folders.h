@@ -12,6 +12,14 @@ namespace braise {
 // Whether `path` is `folder` or lies in it, once links are followed. False if either is empty.
 bool is_within(const fs::path& path, const fs::path& folder);
 
+bool is_same_folder(const fs::path& first, const fs::path& second);
+
+// `path` after `from` has moved to `to`.
+fs::path path_after_move(const fs::path& path, const fs::path& from, const fs::path& to);
+
+// It exists, and is not an empty file or folder.
+bool has_content(const fs::path& path);
+
 // True also for a link that points nowhere.
 bool is_present(const fs::path& path);
 

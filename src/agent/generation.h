@@ -35,8 +35,4 @@ struct Generation {
 Generation generate_text(const SavedModel& model, const GenerationRequest& request,
                          const std::function<void(const std::string&)>& on_text);
 
-// Takes the characters at the start of `bytes`, with U+FFFD for what is not UTF-8. Leaves a character that
-// more bytes could complete, unless `is_end`.
-std::string take_whole_characters(std::string& bytes, bool is_end);
-
 }  // namespace braise

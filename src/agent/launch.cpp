@@ -1,200 +1,21 @@
 #include "agent/launch.h"
 
 #include <algorithm>
-#include <set>
 
 #include "agent/agent.h"
 #include "agent/disk_room.h"
 #include "agent/engine.h"
+#include "agent/preparation.h"
 #include "agent/progress.h"
 #include "agent/run_folder.h"
 #include "base/error.h"
 #include "base/terminal.h"
-#include "data/prepare.h"
-#include "formats/model_folder.h"
 #include "job/layout.h"
-#include "job/resume.h"
 
 namespace braise {
 namespace {
 
 constexpr const char* kDryRunFolder = "dry-run";
-
-// How a launch stands to what is already on disk.
-struct History {
-  std::optional<Job> continued;  // The job that this launch must agree with,
-  std::string origin;            // and where that is stored.
-  bool move_aside = false;
-  int64_t step = 0;  // Where training will start.
-};
-
-bool starts_over(const Launch& launch) {
-  return launch.fresh || !launch.job.checkpoint.resume_if_exists;
-}
-
-bool has_earlier_run(const Job& job, bool fresh) {
-  return holds_results(job) || (fresh && is_present(fs::path(job.output.run_dir) / kJobFile));
-}
-
-// `begun`: this submission has been here before, so what is on disk is its own.
-History read_history(const Launch& launch, bool begun) {
-  const Job& job = launch.job;
-  const fs::path run_dir = job.output.run_dir;
-  History history;
-  const bool fresh = starts_over(launch) && !begun;
-  check_nothing_is_overwritten(job, fresh);
-  check_checkpoint_folder(job);
-  if (!fresh) {
-    if (const auto checkpoint = newest_checkpoint(job.checkpoint.dir)) {
-      return {checkpoint->manifest.job, display_path(checkpoint->path), false,
-              checkpoint->manifest.progress.step};
-    }
-    if (const auto record = finish_record(job.checkpoint.dir))
-      return {record->job, display_path(run_dir), false, record->progress.step};
-  }
-  // With no checkpoint the run starts again, and what an earlier attempt left is kept all the same.
-  history.move_aside = !begun && has_earlier_run(job, fresh);
-  if (history.move_aside) check_can_move_aside(job);
-  if (!job.checkpoint.resume_from.empty()) {
-    const Manifest start = read_manifest(job.checkpoint.resume_from);
-    history.continued = start.job;
-    history.step = start.progress.step;
-    history.origin = display_path(job.checkpoint.resume_from);
-  }
-  return history;
-}
-
-// All but the data is checked here, before the wait for tokenizing.
-void agree_with_history(Launch& launch, const History& history) {
-  if (!history.continued) return;
-  const Job& stored = *history.continued;
-  BatchSpec& batch = launch.job.batch;
-  const int64_t asked_rows = batch.global_rows;
-  if (!launch.global_batch_is_given) batch.global_rows = stored.batch.global_rows;
-
-  Job wanted = launch.job;
-  wanted.data.fingerprint = stored.data.fingerprint;
-  check_resumable(stored, wanted, history.origin);
-  if (batch.global_rows != asked_rows) {
-    print_warning(fmt::format(
-        "this run keeps the {} rows a step that it began with, where a new run would take {}. It trains "
-        "the same, with {} at a time on each rank",
-        batch.global_rows, asked_rows, batch.micro_rows));
-  }
-}
-
-// What shows only once the rows are counted, and epochs have become steps.
-void warn_of_step_counts(const Job& job, int64_t rows) {
-  Job settled = job;
-  settle_step_counts(settled, rows);
-  const int64_t steps = settled.max_steps;
-  const Schedule& schedule = settled.schedule;
-  if (job.max_epochs > 0 && rows > 0) {
-    Job unlimited = job;
-    unlimited.max_steps = 0;
-    settle_step_counts(unlimited, rows);
-    const char* more_rows =
-        job.data.packing ? ", or set model.data.packing=false to give each record a row" : "";
-    if (steps < unlimited.max_steps) {
-      print_warning(fmt::format(
-          "trainer.max_steps ends this run after {} of the {} steps that trainer.max_epochs asks for; set "
-          "trainer.max_steps=-1 to train them all",
-          steps, unlimited.max_steps));
-    } else if (steps <= schedule.warmup_steps) {
-      print_warning(
-          fmt::format("the epochs end at step {}, inside the warm-up of {} steps; lower "
-                      "model.optim.sched.warmup_steps, raise "
-                      "trainer.max_epochs{}",
-                      steps, schedule.warmup_steps, more_rows));
-    }
-    if (rows < job.batch.global_rows) {
-      print_warning(
-          fmt::format("a step takes {} rows, and the data has only {}; lower model.global_batch_size{}",
-                      job.batch.global_rows, rows, more_rows));
-    }
-  }
-  if (steps > schedule.warmup_steps &&
-      schedule.decay_steps - schedule.constant_steps <= schedule.warmup_steps) {
-    print_warning(fmt::format(
-        "the rate drops from its peak to its minimum with no decay: the schedule has {} steps "
-        "(model.lr_decay_iters, or "
-        "the run's length), and model.optim.sched.warmup_steps ({}) and constant_steps ({}) take them all",
-        schedule.decay_steps, schedule.warmup_steps, schedule.constant_steps));
-  }
-}
-
-std::set<fs::path> cache_entries(const fs::path& cache_dir) {
-  std::set<fs::path> entries;
-  std::error_code changing;  // Other runs come and go.
-  for (auto at = fs::recursive_directory_iterator(cache_dir, changing); at != fs::end(at);
-       at.increment(changing)) {
-    entries.insert(at->path());
-    if (at.depth() > 0) at.disable_recursion_pending();
-  }
-  return entries;
-}
-
-// Checks and prepares a launch, and takes back what that wrote unless keep() is called.
-class Preparation {
- public:
-  explicit Preparation(Launch& launch) : launch_(launch), cache_lock_(launch.cache_dir) {}
-
-  void check_model() {
-    Job& job = launch_.job;
-    if (!job.model.weights_dir.empty()) check_model_weights(job.model.weights_dir, job.model.architecture);
-    if (job.lora && !job.lora->initial_adapter.empty())
-      check_adapter(*job.lora, job.model.architecture, job.model.weights_dir);
-    fingerprint_starting_weights(job);
-  }
-
-  void check_history(bool begun) {
-    history_ = read_history(launch_, begun);
-    if (!history_.move_aside) check_final_export_is_replaceable(launch_.job);
-    check_model();
-    agree_with_history(launch_, history_);
-  }
-
-  // Returns the number of training rows.
-  int64_t prepare_rows(bool quietly) {
-    Job& job = launch_.job;
-    changes_.on_undo([this, before = cache_entries(launch_.cache_dir)] { forget_data(launch_, before); });
-    const PreparedData prepared = prepare_data(job, launch_.cache_dir, show_status);
-    clear_status();
-    if (history_.continued) check_resumable(*history_.continued, job, history_.origin);
-    if (quietly) return prepared.train.rows;
-    for (const std::string& line : describe(prepared)) print_message(line);
-    for (const std::string& warning : prepared.warnings) print_warning(warning);
-    warn_of_step_counts(job, prepared.train.rows);
-    return prepared.train.rows;
-  }
-
-  const History& history() const { return history_; }
-  Changes& changes() { return changes_; }
-
- private:
-  void forget_data(const Launch& launch, const std::set<fs::path>& before) const {
-    if (!cache_lock_.is_alone()) return;  // Another run may have found these shards by now.
-    const Job& job = launch.job;
-    for (const fs::path& entry : cache_entries(launch.cache_dir)) {
-      if (before.contains(entry)) continue;
-      const bool ours = is_within(job.data.train_shards, entry) ||
-                        is_within(job.data.validation_shards, entry) ||
-                        is_within(job.model.assets_dir, entry);
-      if (ours) fs::remove_all(entry);
-    }
-  }
-
-  Launch& launch_;
-  History history_;
-  SharedLock cache_lock_;
-  Changes changes_;
-};
-
-std::vector<fs::path> freeze(const Launch& launch, const fs::path& folder, Changes& changes) {
-  changes.write(folder / kJobFile, json_text(job_to_json(launch.job), 2) + "\n");
-  changes.write(folder / kRecipeFile, launch.recipe_yaml);
-  return {folder / kJobFile, folder / kRecipeFile};
-}
 
 Json summarize(const Job& job, const Ending& ending) {
   const int64_t step = ending.end.at("step");
@@ -290,7 +111,7 @@ class Training {
       if (refused ? !agent_.has_trained() : !agent_.has_started_ranks()) throw;
       if (preparation_) {  // A replacement may have got no further than meeting the others.
         preparation_->changes().keep();
-        flush_after_failure();
+        try_to_flush();
       }
       const std::string message = fmt::format("{}\n{}", error.what(), how_to_continue(job_));
       if (dynamic_cast<const Interrupted*>(&error) != nullptr) throw Interrupted(message);
@@ -319,7 +140,7 @@ class Training {
     });
     // A node that has been replaced has only what the mirror has, so all must go back to the same checkpoint.
     nodes_.together([&] {
-      if (frozen_) flush_after_failure();
+      if (frozen_) try_to_flush();
     });
     for (bool again = launch_.mirror != nullptr; again;) {
       nodes_.together([&] { again = launch_.mirror->restore(job_, nodes_.place(), keeps_checkpoints); });
@@ -342,28 +163,28 @@ class Training {
     if (!begun) clear_the_way(keeps_run || keeps_checkpoints);
     // From here on the run is this submission's, and --fresh has acted.
     nodes_.together([&] {
-      if (keeps_run) freeze(launch_, job_.output.run_dir, preparation_->changes());
+      if (keeps_run) preparation_->freeze(job_.output.run_dir);
     });
     frozen_ = true;
     if (nodes_.is_first() && job_.parallel.world() > 1) print_message(describe_layout(job_));
     return work();
   }
 
-  // Node 0 checks the history. The keeper of each cache prepares the data, and hands the result to those who
-  // share it.
+  // Node 0 checks what is on disk. The keeper of each cache prepares the data, and hands the result to those
+  // who share it.
   void prepare_job(bool begun) {
     const int64_t cache_keeper = nodes_.find_keepers(launch_.cache_dir)[own_rank()];
     const bool is_due = cache_keeper == own_rank() && !rows_;
     nodes_.together([&] {
       if (!preparation_) preparation_.emplace(launch_);
-      if (is_due) nodes_.is_first() ? preparation_->check_history(begun) : preparation_->check_model();
+      if (is_due) nodes_.is_first() ? preparation_->check_all(begun) : preparation_->check_model();
     });
     nodes_.together([&] {
       if (is_due) rows_ = preparation_->prepare_rows(/*quietly=*/!nodes_.is_first());
     });
     Json own;
     if (cache_keeper == own_rank())
-      own = {{"job", job_to_json(job_)}, {"rows", *rows_}, {"step", preparation_->history().step}};
+      own = {{"job", job_to_json(job_)}, {"rows", *rows_}, {"step", preparation_->start().step}};
     const std::vector<Json> all = nodes_.exchange(own);
     first_step_ = all[0].at("step");
     if (nodes_.is_first()) return;
@@ -383,12 +204,12 @@ class Training {
     };
     nodes_.together([&] {
       if (!nodes_.is_first()) return;
-      if (preparation_->history().move_aside && !std::exchange(moved_, true)) move_earlier_run();
-      if (starts_over(launch_) && launch_.mirror) launch_.mirror->start_over();
+      if (preparation_->start().moves_aside && !std::exchange(moved_, true)) move_earlier_run();
+      if (launch_.starts_over() && launch_.mirror) launch_.mirror->start_over();
     });
     // Another disk's checkpoints are only parts, which node 0 cannot judge. They stay unless we were told.
     nodes_.together([&] {
-      if (!nodes_.is_first() && keeps_a_folder && starts_over(launch_) && has_earlier_run(job_, true))
+      if (!nodes_.is_first() && keeps_a_folder && launch_.starts_over() && has_earlier_run(job_, true))
         move_earlier_run();
     });
   }
@@ -413,7 +234,7 @@ class Training {
             &preparation_->changes()};
   }
 
-  void flush_after_failure() {
+  void try_to_flush() {
     try {
       if (launch_.mirror) launch_.mirror->flush();
     } catch (const std::exception& error) {
@@ -438,7 +259,7 @@ class Training {
 }  // namespace
 
 std::vector<fs::path> write_launch_files(Launch launch) {
-  if (starts_over(launch) && can_be_continued(launch.job)) {
+  if (launch.starts_over() && can_be_continued(launch.job)) {
     refuse(
         "--dry-run moves nothing aside, so in spite of {} an engine given this job would continue from {}. "
         "Pick another "
@@ -447,18 +268,17 @@ std::vector<fs::path> write_launch_files(Launch launch) {
         display_path(launch.job.checkpoint.dir));
   }
   Preparation preparation(launch);
-  preparation.check_history(/*begun=*/false);
+  preparation.check_all(/*begun=*/false);
   preparation.prepare_rows(/*quietly=*/false);
-  if (preparation.history().move_aside) check_final_export_is_replaceable(launch.job);  // It stays in place.
-  std::vector<fs::path> files =
-      freeze(launch, fs::path(launch.job.output.run_dir) / kDryRunFolder, preparation.changes());
+  if (preparation.start().moves_aside) check_final_export_is_replaceable(launch.job);  // It stays in place.
+  std::vector<fs::path> files = preparation.freeze(fs::path(launch.job.output.run_dir) / kDryRunFolder);
   preparation.changes().keep();
   return files;
 }
 
 void check_launch(Launch launch) {
   Preparation preparation(launch);
-  preparation.check_history(/*begun=*/false);
+  preparation.check_all(/*begun=*/false);
   preparation.prepare_rows(/*quietly=*/false);
   preparation.changes().keep();
 }

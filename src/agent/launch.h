@@ -25,6 +25,8 @@ struct Launch {
   std::optional<NodePlace> place;
   std::shared_ptr<RunMirror> mirror;          // May be null.
   std::function<void(int64_t step)> on_save;  // Node 0 calls it, if it is set, once a checkpoint is whole.
+
+  bool starts_over() const { return fresh || !job.checkpoint.resume_if_exists; }
 };
 
 // All three check the job against its model and any earlier run, and prepare its data. If they refuse, the

@@ -34,13 +34,6 @@ constexpr auto kSurelyStale = 10min;
 constexpr auto kTimeToHandOver = 5min;
 constexpr auto kLookEvery = 200ms;
 
-// The same for all containers on one kernel, which also share their flocks.
-std::string machine_id() {
-  std::string id;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> id;
-  return id.empty() ? host_name() : id;
-}
-
 LockHolder read_holder(const fs::path& file) {
   try {
     return parse_json(read_file(file, 1 << 16), "").get<LockHolder>();
@@ -78,6 +71,12 @@ std::string host_name() {
   std::array<char, 256> host{};
   ::gethostname(host.data(), host.size() - 1);
   return host.data();
+}
+
+std::string machine_id() {
+  std::string id;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> id;
+  return id.empty() ? host_name() : id;
 }
 
 LockFile::~LockFile() {

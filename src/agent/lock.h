@@ -82,4 +82,7 @@ std::optional<LockHolder> find_lock_holder(const fs::path& folder);
 
 std::string host_name();
 
+// The same for all containers on one kernel, which also share their flocks.
+std::string machine_id();
+
 }  // namespace braise

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "agent/node.h"
+#include "base/json.h"
 #include "job/job.h"
 
 namespace braise {

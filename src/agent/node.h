@@ -1,11 +1,8 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <stdexcept>
 #include <string>
-
-#include "base/json.h"
 
 // What a scheduler and the agent on one of its nodes tell each other.
 namespace braise {
@@ -36,10 +33,5 @@ class Interrupted : public std::runtime_error {
  public:
   explicit Interrupted(const std::string& message = "interrupted") : std::runtime_error(message) {}
 };
-
-// Calls `work`, which returns the summary of train() or run_script(), prints any error, and gives this
-// process's exit status. All nodes of a job get the same one. A run that trainer.max_time ends gives 0.
-// Until the ranks start there is nothing to save, so TERM or USR1 exits at once with kExitNeverStarted.
-int run_as_node(const std::function<Json()>& work);
 
 }  // namespace braise

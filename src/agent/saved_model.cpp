@@ -24,7 +24,7 @@ bool has_tokenizer(const fs::path& folder) {
   return holds(folder, "tokenizer.json");
 }
 
-fs::path fetch_model(const std::string& name) {
+fs::path find_whole_model(const std::string& name) {
   fs::path folder = find_model(name, ModelFiles::kAll, "", show_status);
   clear_status();
   return folder;
@@ -52,7 +52,7 @@ SavedModel from_adapter(const fs::path& folder, std::string base) {
     refuse("{} names no base model; give it with --base-model", (folder / kAdapterConfig).string());
   fs::path base_folder;
   try {
-    base_folder = fetch_model(base);
+    base_folder = find_whole_model(base);
   } catch (const InputError& error) {
     refuse("the adapter {} needs its base model: {}\nIf that has moved, name it with --base-model.",
            display_path(folder), error.what());
@@ -92,7 +92,7 @@ void find_lora_base(Job& job, const std::string& base_model) {
     return;
   }
   try {
-    job.model.weights_dir = fetch_model(job.model.source);
+    job.model.weights_dir = find_whole_model(job.model.source);
   } catch (const InputError& error) {
     refuse("the run needs its base model: {}\nIf that has moved, name it with --base-model.", error.what());
   }
@@ -162,7 +162,7 @@ SavedModel identify(const std::string& name, const std::string& base_model) {
     refuse("{}; a Hub model is named OWNER/MODEL", no_run);
   }
   try {
-    return from_model_folder(fetch_model(name), name);
+    return from_model_folder(find_whole_model(name), name);
   } catch (const InputError& error) {
     refuse("{}, and: {}", no_run, error.what());
   }

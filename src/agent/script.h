@@ -7,6 +7,7 @@
 
 #include "agent/node.h"
 #include "base/files.h"
+#include "base/json.h"
 #include "job/job.h"
 
 namespace braise {

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <csignal>
 #include <cstring>
 #include <fstream>
 
@@ -130,6 +131,32 @@ Json do_work(const Submission& submission, const fs::path& folder) {
                      .ranks_per_node = submission.tasks_per_node,
                      .place = place,
                      .submission = submission.id});
+}
+
+// Calls `work`, which returns the summary of train() or run_script(), prints any error, and gives this
+// process's exit status. All nodes of a job get the same one. A run that trainer.max_time ends gives 0.
+// Until the ranks start there is nothing to save, so TERM or USR1 exits at once with kExitNeverStarted.
+int run_as_node(const std::function<Json()>& work) {
+  for (const int number : {SIGTERM, SIGUSR1}) std::signal(number, [](int) { ::_exit(kExitNeverStarted); });
+  const auto report = [](const std::exception& error, int status) {
+    clear_status();
+    print_message(fmt::format("{}{}", status == kExitStopped ? "" : "error: ", error.what()));
+    return status;
+  };
+  int status = 0;
+  try {
+    if (work().at("status") == "stopped") status = kExitStopped;
+  } catch (const InputError& error) {
+    status = report(error, kExitBadInput);
+  } catch (const LastingFailure& error) {
+    status = report(error, kExitLastingFailure);
+  } catch (const Interrupted& error) {
+    status = report(error, kExitStopped);
+  } catch (const std::exception& error) {
+    status = report(error, kExitFailure);
+  }
+  for (const int number : {SIGTERM, SIGUSR1}) std::signal(number, SIG_IGN);
+  return status;
 }
 
 }  // namespace

@@ -1,4 +1,3 @@
-
 find_package(Arrow REQUIRED)
 find_package(Parquet REQUIRED)
 find_package(ZLIB REQUIRED)
@@ -6,8 +5,9 @@ find_package(zstd REQUIRED)
 
 braise_library(data PCH core
   SOURCES
-    corpora.cpp csv_reader.cpp fields.cpp image_fields.cpp json_reader.cpp packing.cpp passages.cpp prepare.cpp preview.cpp records.cpp
-    samples.cpp shapes.cpp shard_builder.cpp sources.cpp tally.cpp text_stream.cpp
+    corpora.cpp csv_reader.cpp encoding.cpp fields.cpp image_fields.cpp json_reader.cpp packing.cpp passages.cpp
+    prepare.cpp preview.cpp samples.cpp shapes.cpp shard_builder.cpp sources.cpp table_reader.cpp tally.cpp
+    text_stream.cpp
   USES braise_formats braise_image braise_text ZLIB::ZLIB zstd::libzstd_shared ${CMAKE_DL_LIBS})
 
 # Loaded on demand from beside the program; arrow_module.h says why.
@@ -17,6 +17,7 @@ target_link_libraries(braise-arrow PRIVATE Arrow::arrow_shared Parquet::parquet_
 set_target_properties(braise-arrow PROPERTIES PREFIX "" CXX_VISIBILITY_PRESET hidden
   LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
 add_dependencies(braise_data braise-arrow)
+
 find_package(CURL REQUIRED)
 find_package(OpenSSL REQUIRED)
 braise_library(hub PCH core SOURCES hub.cpp hub_client.cpp USES braise_base CURL::libcurl OpenSSL::Crypto)

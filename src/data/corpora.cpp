@@ -10,8 +10,6 @@
 namespace braise {
 namespace {
 
-using Progress = std::function<void(const std::string&)>;
-
 // How much is checked and hashed before a run. These are part of every fingerprint of a large corpus.
 constexpr int64_t kBytesOfAFile = int64_t{256} << 20;
 constexpr int64_t kBytesOfAList = int64_t{1} << 30;
@@ -78,7 +76,7 @@ class BlendBuilder {
 
 // One corpus is open at a time.
 void for_each_corpus(
-    const std::vector<WeightedCorpus>& list, const Job& job, const Progress& show_progress,
+    const std::vector<WeightedCorpus>& list, const Job& job, const ShowProgress& show_progress,
     const std::function<void(const WeightedCorpus&, const MegatronCorpus&, const std::string&)>& visit) {
   for (const WeightedCorpus& named : list) {
     show_progress("Checking " + named.prefix);
@@ -90,7 +88,7 @@ void for_each_corpus(
 
 }  // namespace
 
-PlannedCorpora plan_corpora(const Job& job, const Progress& show_progress) {
+PlannedCorpora plan_corpora(const Job& job, const ShowProgress& show_progress) {
   const CorporaSpec& spec = job.data.corpora.value();
   const double total = std::accumulate(spec.split.begin(), spec.split.end(), 0.0);
   const double train_end = spec.split.empty() ? 1 : spec.split.at(0) / total;

@@ -1,11 +1,11 @@
 #pragma once
 
-#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "data/prepare.h"
+#include "data/progress.h"
 #include "formats/corpus_blend.h"
 
 namespace braise {
@@ -24,6 +24,6 @@ struct PlannedCorpora {
 
 // Checks the job's Megatron corpora, and says which stretches of them to read. It copies nothing, and reads a
 // bounded amount however large they are.
-PlannedCorpora plan_corpora(const Job& job, const std::function<void(const std::string&)>& show_progress);
+PlannedCorpora plan_corpora(const Job& job, const ShowProgress& show_progress);
 
 }  // namespace braise

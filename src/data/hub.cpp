@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/process.h"
 #include "base/strings.h"
 #include "data/hub_client.h"
 
@@ -124,25 +125,17 @@ std::set<std::string> shard_names(const fs::path& index_path) {
 }
 
 // The lock that huggingface_hub takes for the same file. It ends with the process.
-class DownloadLock {
- public:
-  DownloadLock(const fs::path& path, const std::function<void()>& announce_wait) {
-    fs::create_directories(path.parent_path());
-    descriptor_ = open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0664);
-    if (descriptor_ < 0) fail("cannot create {}: {}", path.string(), std::strerror(errno));
-    // A file system without locks fails with another error. The checksum still guards the result.
-    if (flock(descriptor_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) return;
-    announce_wait();
-    while (flock(descriptor_, LOCK_EX) != 0 && errno == EINTR) {
-    }
+Descriptor lock_download(const fs::path& path, const std::function<void()>& announce_wait) {
+  fs::create_directories(path.parent_path());
+  Descriptor lock(::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0664));
+  if (lock.get() < 0) fail("cannot create {}: {}", path.string(), std::strerror(errno));
+  // A file system without locks fails with another error. The checksum still guards the result.
+  if (::flock(lock.get(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) return lock;
+  announce_wait();
+  while (::flock(lock.get(), LOCK_EX) != 0 && errno == EINTR) {
   }
-  ~DownloadLock() { close(descriptor_); }
-  DownloadLock(const DownloadLock&) = delete;
-  DownloadLock& operator=(const DownloadLock&) = delete;
-
- private:
-  int descriptor_;
-};
+  return lock;
+}
 
 // One model's part of the Hugging Face cache:
 //   refs/main                 the commit
@@ -150,7 +143,7 @@ class DownloadLock {
 //   .no_exist/COMMIT/NAME     an empty file, if the commit has no NAME
 class CachedModel {
  public:
-  CachedModel(std::string name, ModelFiles wanted, HubClient::Progress show_progress)
+  CachedModel(std::string name, ModelFiles wanted, ShowProgress show_progress)
       : name_(std::move(name)), wanted_(wanted), show_progress_(std::move(show_progress)) {
     const fs::path cache =
         path_setting("HF_HUB_CACHE", path_setting("HUGGINGFACE_HUB_CACHE", hub_home() / "hub"));
@@ -185,7 +178,6 @@ class CachedModel {
     store(hub, *first);
     if (wanted_ == ModelFiles::kAll) download_weights(hub);
     for (const char* file : small_files()) fetch(hub, file);
-    fs::create_directories(folder_ / "refs");
     write_file(folder_ / "refs/main", commit_);  // Last, so that it never names half a download.
   }
 
@@ -245,23 +237,20 @@ class CachedModel {
     if (file) {
       store(hub, *file);
     } else {
-      const fs::path mark = folder_ / ".no_exist" / commit_ / name;
-      fs::create_directories(mark.parent_path());
-      write_file(mark, "");
+      write_file(folder_ / ".no_exist" / commit_ / name, "");
     }
     return file.has_value();
   }
 
   void store(HubClient& hub, const RemoteFile& file) {
     if (file.commit != commit_) fail("the model {} changed during its download; try again", name_);
-    const DownloadLock lock(
-        folder_.parent_path() / ".locks" / folder_.filename() / (file.etag + ".lock"),
-        [&] { show_progress_(fmt::format("Waiting for another download of {}", file.name)); });
+    const Descriptor lock =
+        lock_download(folder_.parent_path() / ".locks" / folder_.filename() / (file.etag + ".lock"),
+                      [&] { show_progress_(fmt::format("Waiting for another download of {}", file.name)); });
     if (has(file.name)) return;
     const fs::path blob = folder_ / "blobs" / file.etag;
     const fs::path link = snapshot() / file.name;
     fs::create_directories(blob.parent_path());
-    fs::create_directories(link.parent_path());
     if (!fs::exists(blob)) {
       const fs::path partial = blob.string() + ".incomplete";
       hub.download(file, partial);
@@ -272,7 +261,7 @@ class CachedModel {
 
   std::string name_;
   ModelFiles wanted_;
-  HubClient::Progress show_progress_;
+  ShowProgress show_progress_;
   fs::path folder_;
   std::string commit_;  // Empty while nothing is cached.
 };
@@ -280,7 +269,7 @@ class CachedModel {
 }  // namespace
 
 fs::path find_model(const std::string& name_or_path, ModelFiles wanted, const std::string& token,
-                    const std::function<void(const std::string&)>& show_progress) {
+                    const ShowProgress& show_progress) {
   if (name_or_path.empty()) refuse("the model's name is empty");
   const std::string name =
       name_or_path.starts_with("~/") ? hub_setting("HOME") + name_or_path.substr(1) : name_or_path;
@@ -288,7 +277,7 @@ fs::path find_model(const std::string& name_or_path, ModelFiles wanted, const st
   if (fs::exists(name, unreadable)) return local_model(name, wanted);
   if (!is_hub_name(name)) refuse_path(name);
 
-  const HubClient::Progress progress = show_progress ? show_progress : [](const std::string&) {};
+  const ShowProgress progress = show_progress ? show_progress : [](const std::string&) {};
   const CachedModel cached(name, wanted, progress);
   if (cached.is_complete()) return cached.snapshot();
   if (!cached.is_usable() && fs::is_directory(fs::path(name).parent_path())) refuse_path(name);

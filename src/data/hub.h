@@ -1,9 +1,9 @@
 #pragma once
 
-#include <functional>
 #include <string>
 
 #include "base/files.h"
+#include "data/progress.h"
 
 namespace braise {
 
@@ -13,6 +13,6 @@ enum class ModelFiles { kTokenizer, kConfigAndTokenizer, kAll };
 // downloaded into the Hugging Face cache. An empty `token` means HF_TOKEN, or the one that `hf auth login`
 // stored.
 fs::path find_model(const std::string& name_or_path, ModelFiles wanted, const std::string& token,
-                    const std::function<void(const std::string&)>& show_progress);
+                    const ShowProgress& show_progress);
 
 }  // namespace braise

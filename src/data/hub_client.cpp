@@ -95,7 +95,7 @@ struct HubClient::Reply {
 struct HubClient::Body {
   CURL* curl;
   const RemoteFile& file;
-  const Progress& show_progress;
+  const ShowProgress& show_progress;
   AppendFile output;
   fs::path path;
   int64_t size;  // So far.
@@ -138,7 +138,7 @@ bool is_commit(std::string_view text) {
   return is_hex(text, 40);
 }
 
-HubClient::HubClient(std::string model, std::string token, Progress show_progress)
+HubClient::HubClient(std::string model, std::string token, ShowProgress show_progress)
     : model_(std::move(model)),
       token_(std::move(token)),
       endpoint_(hub_setting("HF_ENDPOINT")),

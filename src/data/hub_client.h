@@ -1,12 +1,12 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
 
 #include "base/files.h"
+#include "data/progress.h"
 
 namespace braise {
 
@@ -20,9 +20,7 @@ struct RemoteFile {
 // Talks to the Hub about one model. Refuses a model that is missing, private or gated.
 class HubClient {
  public:
-  using Progress = std::function<void(const std::string&)>;
-
-  HubClient(std::string model, std::string token, Progress show_progress);
+  HubClient(std::string model, std::string token, ShowProgress show_progress);
 
   // Nothing if the model has no such file.
   std::optional<RemoteFile> describe(const std::string& revision, const std::string& name, bool retry = true);
@@ -43,7 +41,7 @@ class HubClient {
   std::string model_;
   std::string token_;
   std::string endpoint_;
-  Progress show_progress_;
+  ShowProgress show_progress_;
   std::unique_ptr<void, void (*)(void*)> curl_;
 };
 

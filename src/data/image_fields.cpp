@@ -10,6 +10,7 @@
 namespace braise {
 namespace {
 
+constexpr size_t kMaxImagesInRecord = 64;
 constexpr size_t kLongestPath = 4096;
 
 // In the order of preference. `file_name` is that of a `datasets` image folder's metadata.

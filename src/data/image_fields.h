@@ -8,8 +8,6 @@
 // Where a record keeps its images, and which place in its turns each belongs to.
 namespace braise {
 
-inline constexpr size_t kMaxImagesInRecord = 64;
-
 bool is_image_column(const std::string& name, const ColumnNames& columns);
 
 // If a part of a message's content is an image, adds it to the example, at `offset` in the next message.

@@ -1,6 +1,5 @@
 #include <algorithm>
 
-#include "base/strings.h"
 #include "data/records.h"
 #include "data/text_stream.h"
 #include "data/words.h"

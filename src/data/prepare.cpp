@@ -11,14 +11,13 @@
 #include "base/strings.h"
 #include "base/terminal.h"
 #include "data/corpora.h"
+#include "data/samples.h"
 #include "data/shard_builder.h"
 #include "data/text_stream.h"
 #include "formats/token_shards.h"
 
 namespace braise {
 namespace {
-
-using Progress = std::function<void(const std::string&)>;
 
 // Raise it when the same files and settings would give other rows, or the report changes its form.
 constexpr int kCacheVersion = 2;
@@ -102,7 +101,7 @@ class CacheUpdate {
 
 // `bytes` counts what has been read of all files.
 std::string hash_file(const fs::path& path, int64_t max_records, int64_t& bytes,
-                      const Progress& show_progress) {
+                      const ShowProgress& show_progress) {
   // A few records, as for a rehearsal, are no reason to read a large file to its end.
   constexpr int64_t kFewRecords = 1000;
   constexpr int64_t kBytesForFewRecords = int64_t{64} << 20;
@@ -124,7 +123,7 @@ std::string hash_file(const fs::path& path, int64_t max_records, int64_t& bytes,
 }
 
 std::string cache_key(const std::vector<SourceFile>& files, const Job& job, const TextModel* tokenizer,
-                      const Progress& show_progress) {
+                      const ShowProgress& show_progress) {
   const DataSpec& data = job.data;
   Hasher key;
   key.update_field(json_text(
@@ -178,7 +177,7 @@ struct Entry {
 };
 
 Entry find_or_build(const std::vector<SourceFile>& files, DataSplit split, const Job& job,
-                    const TextModel* tokenizer, CacheUpdate& cache, const Progress& show_progress) {
+                    const TextModel* tokenizer, CacheUpdate& cache, const ShowProgress& show_progress) {
   const auto stamps_before = stamps(files);
   const fs::path folder = cache.cache_dir() / ("shards-" + cache_key(files, job, tokenizer, show_progress));
   if (std::optional<BuiltShards> built = read_entry(folder)) return {folder, *built, true};
@@ -300,7 +299,7 @@ Json split_json(const SplitCounts& counts, const SourceReport& sources) {
 
 }  // namespace
 
-PreparedData prepare_data(Job& job, const fs::path& cache_dir, const Progress& show_progress) {
+PreparedData prepare_data(Job& job, const fs::path& cache_dir, const ShowProgress& show_progress) {
   const std::unique_ptr<TextModel> tokenizer = load_tokenizer(job);
   DataSpec& data = job.data;
   const bool has_train = !data.synthetic && !data.train.empty();

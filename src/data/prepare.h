@@ -1,13 +1,13 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "base/files.h"
 #include "base/json.h"
+#include "data/progress.h"
 #include "job/job.h"
 
 namespace braise {
@@ -43,8 +43,7 @@ struct PreparedData {
 // under `cache_dir`) and the token ids in model.config. Either list of sources may be empty, as for `eval`;
 // synthetic data gets only the assets. Bad data is refused by file, line and field, and leaves nothing
 // behind.
-PreparedData prepare_data(Job& job, const fs::path& cache_dir,
-                          const std::function<void(const std::string&)>& show_progress);
+PreparedData prepare_data(Job& job, const fs::path& cache_dir, const ShowProgress& show_progress);
 
 // The counts as lines for a person, and as `data prepare --json` prints them.
 std::vector<std::string> describe(const PreparedData& prepared);

@@ -6,6 +6,7 @@
 
 #include "base/terminal.h"
 #include "data/corpora.h"
+#include "data/samples.h"
 #include "data/tally.h"
 #include "formats/token_shards.h"
 #include "image/image.h"

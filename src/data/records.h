@@ -36,7 +36,13 @@ struct Place {
   int64_t line = 0;    // From 1. 0: the file has no lines.
   int64_t record = 0;  // From 1. 0: the line says enough.
 
-  std::string text() const;  // "my.jsonl, line 7001"
+  // "my.jsonl, line 7001"
+  std::string text() const {
+    std::string where = file->path.string();
+    if (line > 0) where += fmt::format(", line {}", line);
+    if (record > 0) where += fmt::format(", record {}", record);
+    return where;
+  }
 };
 
 // What a reader cuts from a file. Parsing and checking it are left to the threads that tokenize.
@@ -77,6 +83,11 @@ bool is_table_header(std::string_view line, const ColumnNames& columns);
 // Rejects broken JSON, naming the field in which it breaks.
 Json parse_record(std::string_view text);
 
-[[noreturn]] void refuse_large_record(const Place& place);
+[[noreturn]] inline void refuse_large_record(const Place& place) {
+  refuse(
+      "{}: the record is larger than the limit of {} MiB. Look for a quote or bracket that is not closed, or "
+      "save so long a text as a .txt file",
+      place.text(), kMaxRecordBytes >> 20);
+}
 
 }  // namespace braise

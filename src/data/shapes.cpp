@@ -17,7 +17,7 @@ namespace {
 using Shape = Example::Shape;
 
 // The columns that make a shape, as plain names.
-struct Layout {
+struct Form {
   Shape shape;
   std::string first;
   std::string second;  // Of a pair.
@@ -25,7 +25,7 @@ struct Layout {
 };
 
 // The first that fits is used, so a rendered `text` beside the columns that it was made from is passed over.
-const std::vector<Layout> kUsualLayouts = {
+const std::vector<Form> kUsualForms = {
     {Shape::kTokenized, "input_ids"},
     {Shape::kChat, "messages"},
     {Shape::kChat, "conversations"},
@@ -41,30 +41,29 @@ const std::vector<Layout> kUsualLayouts = {
     {Shape::kChat, "texts"},
 };
 
-std::optional<Layout> chosen_layout(const ColumnNames& columns) {
+std::optional<Form> chosen_form(const ColumnNames& columns) {
   if (columns.size() == columns.count("images")) return std::nullopt;
   const auto name = [&](const std::string& role) {
     return columns.contains(role) ? plain_name(columns.at(role)) : role;
   };
-  if (columns.contains("text")) return Layout{Shape::kText, name("text")};
-  if (columns.contains("messages")) return Layout{Shape::kChat, name("messages")};
-  return Layout{Shape::kPair, name("prompt"), name("completion")};
+  if (columns.contains("text")) return Form{Shape::kText, name("text")};
+  if (columns.contains("messages")) return Form{Shape::kChat, name("messages")};
+  return Form{Shape::kPair, name("prompt"), name("completion")};
 }
 
 // A table that mixes shapes has every column in every row, so one whose columns are all null comes last.
-std::optional<Layout> find_layout(const Members& members, const ColumnNames& columns) {
-  std::optional<Layout> all_null;
-  const auto fits = [&](const Layout& layout) {
-    const std::optional<Field> first = members.find({layout.first});
-    const std::optional<Field> second =
-        !first || layout.second.empty() ? first : members.find({layout.second});
+std::optional<Form> find_form(const Members& members, const ColumnNames& columns) {
+  std::optional<Form> all_null;
+  const auto fits = [&](const Form& form) {
+    const std::optional<Field> first = members.find({form.first});
+    const std::optional<Field> second = !first || form.second.empty() ? first : members.find({form.second});
     if (!second) return false;
-    if (!all_null) all_null = layout;
+    if (!all_null) all_null = form;
     return !first->value->is_null() || !second->value->is_null();
   };
-  if (std::optional<Layout> chosen = chosen_layout(columns)) return fits(*chosen) ? chosen : all_null;
-  const auto found = std::ranges::find_if(kUsualLayouts, fits);
-  return found != kUsualLayouts.end() ? *found : all_null;
+  if (std::optional<Form> chosen = chosen_form(columns)) return fits(*chosen) ? chosen : all_null;
+  const auto found = std::ranges::find_if(kUsualForms, fits);
+  return found != kUsualForms.end() ? *found : all_null;
 }
 
 std::string quoted(std::vector<std::string> names) {
@@ -88,15 +87,15 @@ std::string take_optional_text(Members& members, std::initializer_list<std::stri
   return field ? field->take_text() : "";
 }
 
-void read_pair(Members& members, const Layout& layout, Example& example) {
-  const Field prompt = members.require({layout.first});
-  const Field completion = members.require({layout.second});
+void read_pair(Members& members, const Form& form, Example& example) {
+  const Field prompt = members.require({form.first});
+  const Field completion = members.require({form.second});
   if (prompt.value->is_array()) {
     example.shape = Shape::kChat;
     append_messages(prompt, false, example);
   } else {
     std::string text = prompt.take_text();
-    const std::string context = layout.takes_context ? take_optional_text(members, {"input", "context"}) : "";
+    const std::string context = form.takes_context ? take_optional_text(members, {"input", "context"}) : "";
     if (!is_blank(context)) text += "\n\n" + context;
     add_turn("user", std::move(text), example);
   }
@@ -213,17 +212,17 @@ Example read_example(Json& fields, const ColumnNames& columns, int64_t vocabular
            fields.type_name());
   }
   Members members(fields, "");
-  const std::optional<Layout> layout = find_layout(members, columns);
-  if (!layout) reject("{}", explain_unknown_columns(members.names(), columns));
+  const std::optional<Form> form = find_form(members, columns);
+  if (!form) reject("{}", explain_unknown_columns(members.names(), columns));
 
-  Example example{.shape = layout->shape, .messages = Json::array(), .takes_images = takes_images};
-  if (layout->shape == Shape::kText) {
-    example.text = members.require({layout->first}).take_text();
-  } else if (layout->shape == Shape::kTokenized) {
+  Example example{.shape = form->shape, .messages = Json::array(), .takes_images = takes_images};
+  if (form->shape == Shape::kText) {
+    example.text = members.require({form->first}).take_text();
+  } else if (form->shape == Shape::kTokenized) {
     read_tokenized(members, vocabulary_size, example);
   } else {
-    if (layout->shape == Shape::kPair) read_pair(members, *layout, example);
-    if (layout->shape == Shape::kChat) read_chat(members.require({layout->first}), example);
+    if (form->shape == Shape::kPair) read_pair(members, *form, example);
+    if (form->shape == Shape::kChat) read_chat(members.require({form->first}), example);
     read_system_and_tools(members, example);
   }
   if (takes_images) take_image_column(members, columns, example);
@@ -236,14 +235,14 @@ bool has_known_shape(const std::vector<std::string>& names, const ColumnNames& c
   for (const std::string& name : names) {
     if (may_use_column(name, columns)) fields[name] = nullptr;
   }
-  return find_layout(Members(fields, ""), columns).has_value();
+  return find_form(Members(fields, ""), columns).has_value();
 }
 
 bool may_use_column(const std::string& name, const ColumnNames& columns) {
   const std::string plain = plain_name(name);
-  const auto uses = [&](const Layout& layout) { return layout.first == plain || layout.second == plain; };
-  const std::optional<Layout> chosen = chosen_layout(columns);
-  return (chosen ? uses(*chosen) : std::ranges::any_of(kUsualLayouts, uses)) ||
+  const auto uses = [&](const Form& form) { return form.first == plain || form.second == plain; };
+  const std::optional<Form> chosen = chosen_form(columns);
+  return (chosen ? uses(*chosen) : std::ranges::any_of(kUsualForms, uses)) ||
          is_among(plain, {"context", "system", "system_prompt", "tools", "labels", "attention_mask",
                           "completion_mask", "assistant_masks"});
 }
@@ -253,14 +252,14 @@ std::string explain_unknown_columns(const std::vector<std::string>& names, const
   const auto has = [&](const std::string& wanted) {
     return std::ranges::any_of(names, [&](const std::string& name) { return plain_name(name) == wanted; });
   };
-  if (const std::optional<Layout> chosen = chosen_layout(columns)) {
+  if (const std::optional<Form> chosen = chosen_form(columns)) {
     return fmt::format("field `{}`, which model.data.columns asks for, is missing; the fields are {}",
                        has(chosen->first) ? chosen->second : chosen->first, found);
   }
   std::string half;
-  for (const Layout& layout : kUsualLayouts) {
-    if (layout.shape != Shape::kPair || !half.empty() || has(layout.first) == has(layout.second)) continue;
-    half = fmt::format("field `{}` is missing, or ", has(layout.first) ? layout.second : layout.first);
+  for (const Form& form : kUsualForms) {
+    if (form.shape != Shape::kPair || !half.empty() || has(form.first) == has(form.second)) continue;
+    half = fmt::format("field `{}` is missing, or ", has(form.first) ? form.second : form.first);
   }
   return fmt::format(
       "{}the columns ({}) are not the usual ones. Say which to train on, with model.data.columns.text=NAME, "
@@ -276,7 +275,7 @@ void check_column_names(const ColumnNames& columns) {
   if (of_pair != named && (alone != 1 || named != 1)) {
     refuse("model.data.columns must name `text`, or `messages`, or `prompt` and `completion`");
   }
-  const std::optional<Layout> chosen = chosen_layout(columns);
+  const std::optional<Form> chosen = chosen_form(columns);
   if (chosen && chosen->first == chosen->second) {
     refuse("model.data.columns names one column as both prompt and completion, or an empty name");
   }

@@ -6,6 +6,7 @@
 
 #include "base/terminal.h"
 #include "data/packing.h"
+#include "data/samples.h"
 #include "data/tally.h"
 #include "job/vision.h"
 
@@ -76,8 +77,7 @@ struct Pass {
 };
 
 Pass run_pass(const std::vector<SourceFile>& files, const Job& job, const TextModel* tokenizer,
-              uint64_t threshold, const fs::path& folder,
-              const std::function<void(const std::string&)>& show_progress) {
+              uint64_t threshold, const fs::path& folder, const ShowProgress& show_progress) {
   Pass pass;
   Output kept(folder / kRowsFolder, job);
   std::optional<Output> held_out;
@@ -124,7 +124,7 @@ std::optional<uint64_t> better_threshold(const Pass& pass, uint64_t threshold) {
 
 BuiltShards build_shards(const std::vector<SourceFile>& files, DataSplit split, const Job& job,
                          const TextModel* tokenizer, const fs::path& folder,
-                         const std::function<void(const std::string&)>& show_progress) {
+                         const ShowProgress& show_progress) {
   const double share = job.data.held_out_share;
   const uint64_t threshold =
       share >= 1 ? kLargestLot : static_cast<uint64_t>(std::ceil(std::ldexp(share, 64)));

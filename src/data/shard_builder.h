@@ -1,12 +1,12 @@
 #pragma once
 
-#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "data/encoding.h"
 #include "data/prepare.h"
-#include "data/samples.h"
+#include "data/progress.h"
 
 namespace braise {
 
@@ -24,6 +24,6 @@ struct BuiltShards {
 // kHeldOutFolder. Refuses files that give nothing to learn.
 BuiltShards build_shards(const std::vector<SourceFile>& files, DataSplit split, const Job& job,
                          const TextModel* tokenizer, const fs::path& folder,
-                         const std::function<void(const std::string&)>& show_progress);
+                         const ShowProgress& show_progress);
 
 }  // namespace braise

@@ -87,7 +87,7 @@ bool exists_here(const fs::path& path) {
 }
 
 // A run's folder, a checkpoint or a model. Else data that lies around them would change with each run.
-bool holds_results(const fs::path& folder) {
+bool is_output_folder(const fs::path& folder) {
   std::error_code ignored;
   if (!fs::is_directory(folder, ignored)) return false;
   const auto has = [&](const char* name) { return exists_here(folder / name); };
@@ -122,7 +122,7 @@ void match_glob(const fs::path& base, std::span<const fs::path> parts, std::set<
     if (parts[0] == "**") match_glob(base, parts.subspan(1), matches);
     if (parts[0].string().find_first_of("*?[") == std::string::npos) return;
     for (const fs::path& child : children(base)) {
-      if (holds_results(child)) continue;
+      if (is_output_folder(child)) continue;
       if (parts[0] == "**") {
         if (!fs::is_symlink(child)) match_glob(child, parts, matches);
       } else if (::fnmatch(parts[0].c_str(), child.filename().c_str(), 0) == 0) {
@@ -253,7 +253,7 @@ class Finder {
       if (state.contains("_data_files")) return add_saved_dataset(folder, state["_data_files"]);
     }
     for (const fs::path& child : children(folder)) {
-      if (holds_results(child)) {
+      if (is_output_folder(child)) {
         sources_.left_out.push_back(child);
       } else {
         add_found(child, false);

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "data/samples.h"
+#include "data/encoding.h"
 
 namespace braise {
 

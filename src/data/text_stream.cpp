@@ -105,16 +105,12 @@ class Decompressor {
 
 ByteStream::ByteStream(const fs::path& path)
     : path_(path), descriptor_(::open(path.c_str(), O_RDONLY | O_CLOEXEC)), buffer_(kPieceBytes, '\0') {
-  if (descriptor_ < 0) refuse("cannot read {}: {}", path.string(), std::strerror(errno));
-}
-
-ByteStream::~ByteStream() {
-  ::close(descriptor_);
+  if (descriptor_.get() < 0) refuse("cannot read {}: {}", path.string(), std::strerror(errno));
 }
 
 std::string_view ByteStream::next() {
   for (;;) {
-    const ssize_t size = ::read(descriptor_, buffer_.data(), buffer_.size());
+    const ssize_t size = ::read(descriptor_.get(), buffer_.data(), buffer_.size());
     if (size >= 0) return {buffer_.data(), static_cast<size_t>(size)};
     if (errno != EINTR) refuse("cannot read {}: {}", path_.string(), std::strerror(errno));
   }

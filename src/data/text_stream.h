@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "base/files.h"
+#include "base/process.h"
 
 namespace braise {
 
@@ -13,16 +13,13 @@ namespace braise {
 class ByteStream {
  public:
   explicit ByteStream(const fs::path& path);
-  ~ByteStream();
-  ByteStream(const ByteStream&) = delete;
-  ByteStream& operator=(const ByteStream&) = delete;
 
   // Empty at the end. The view lasts until the next call.
   std::string_view next();
 
  private:
   fs::path path_;
-  int descriptor_;
+  Descriptor descriptor_;
   std::string buffer_;
 };
 

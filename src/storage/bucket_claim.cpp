@@ -1,7 +1,6 @@
 #include "storage/bucket_claim.h"
 
 #include <algorithm>
-#include <fstream>
 
 #include "agent/lock.h"
 #include "base/error.h"
@@ -22,9 +21,7 @@ constexpr int64_t kLongDeadSeconds = 1800;
 // from that folder is a dead one's.
 std::string owner_of(const Job& job) {
   if (!job.submission.empty()) return job.submission;
-  std::string machine;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> machine;
-  return fmt::format("{}-{:.8}", host_name(), hash_hex(machine + job.output.run_dir));
+  return fmt::format("{}-{:.8}", host_name(), hash_hex(machine_id() + job.output.run_dir));
 }
 
 [[noreturn]] void refuse_to_share(const BucketFolder& bucket, const BucketFolder::Listing& rivals) {

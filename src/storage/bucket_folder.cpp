@@ -1,9 +1,6 @@
 #include "storage/bucket_folder.h"
 
-#include <dlfcn.h>
-
 #include <charconv>
-#include <cstring>
 #include <fstream>
 #include <thread>
 
@@ -13,6 +10,7 @@
 #include "base/s3_address.h"
 #include "base/strings.h"
 #include "base/terminal.h"
+#include "data/arrow_loader.h"
 
 namespace braise {
 namespace {
@@ -33,14 +31,6 @@ std::string first_variable(std::initializer_list<const char*> names, const std::
     if (value != nullptr && *value != '\0') return value;
   }
   return otherwise;
-}
-
-auto* load_s3_module() {
-  const fs::path path = program_folder() / "braise-arrow.so";
-  void* module = ::dlopen(path.c_str(), RTLD_LAZY | RTLD_LOCAL);
-  void* entry = module != nullptr ? ::dlsym(module, "braise_open_s3") : nullptr;
-  if (entry == nullptr) fail("cannot load the S3 client: {}", ::dlerror());
-  return reinterpret_cast<decltype(braise_open_s3)*>(entry);
 }
 
 S3Connection connection_to(const std::string& path) {
@@ -86,7 +76,8 @@ std::string BucketFolder::address(const std::string& name) const {
 
 void BucketFolder::attempt(std::string_view verb, const std::string& path,
                            const std::function<void()>& request) const {
-  static auto* const open_s3 = load_s3_module();
+  static auto* const open_s3 =
+      load_from_arrow_module<decltype(braise_open_s3)>("braise_open_s3", "the S3 client");
   const seconds patience = has_answered_ ? s3_patience() : std::min(s3_patience(), kPatienceAtFirst);
   std::optional<Clock::time_point> deadline;
   for (seconds pause{1};; pause = std::min(2 * pause, kLongestPause)) {

@@ -20,6 +20,7 @@ using Clock = std::chrono::steady_clock;
 constexpr std::chrono::seconds kLookAgain{1};
 constexpr std::chrono::seconds kLongestPause{15};
 constexpr const char* kFinishRecord = "finished/manifest.json";
+constexpr const char* kProbe = ".braise-probe";
 
 // Says whose export a folder in a bucket is, and which files are its own.
 constexpr const char* kExportRecord = ".braise-upload.json";
@@ -80,8 +81,8 @@ void upload_export(const BucketFolder& bucket, const std::string& prefix, const 
 
 // So that a missing right shows before any training is paid for.
 void check_is_writable(const BucketFolder& bucket) {
-  bucket.write(".braise-probe", "");
-  bucket.remove(".braise-probe");
+  bucket.write(kProbe, "");
+  bucket.remove(kProbe);
 }
 
 class BucketMirror : public RunMirror {
@@ -164,7 +165,7 @@ class BucketMirror : public RunMirror {
   void open_final_export() {
     const BucketFolder& bucket = final_export_.emplace(job_.buckets.final_export);
     BucketFolder::Listing objects = bucket.list();
-    objects.erase(".braise-probe");
+    objects.erase(kProbe);
     if (!objects.empty() && read_export_record(bucket, objects).value("run", Json()) != job_.name) {
       refuse(
           "exp_manager.export_full_model.final_export_dir is {}, which holds objects that this run did not "

@@ -46,8 +46,8 @@ void remove_stale_copies(const fs::path& folder, const BucketFolder::Listing& li
   std::error_code absent;
   if (fs::is_regular_file(folder, absent)) stale.push_back(folder);
   for (const auto& entry : fs::recursive_directory_iterator(folder, absent)) {
-    const bool is_ours =
-        entry.path().filename().string().starts_with('.');  // Locks, and downloads under way.
+    // Locks, and downloads under way.
+    const bool is_ours = entry.path().filename().string().starts_with('.');
     if (!is_ours && entry.is_regular_file(absent) &&
         !listing.contains(entry.path().lexically_relative(folder)))
       stale.push_back(entry.path());

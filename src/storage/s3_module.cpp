@@ -7,6 +7,7 @@
 
 #include <deque>
 #include <mutex>
+#include <stdexcept>
 
 namespace braise {
 namespace {

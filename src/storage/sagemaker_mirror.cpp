@@ -101,7 +101,7 @@ void mirror_through_sagemaker(Launch& launch) {
   if (policy.export_last && launch.job.buckets.checkpoints.empty()) policy.save_last = true;
   // The model's archive is for the model, and a run's folder has only links to that.
   std::string& run_dir = launch.job.output.run_dir;
-  if (is_within(run_dir, opt_ml::kModel) && is_within(opt_ml::kModel, run_dir)) run_dir = opt_ml::kOutput;
+  if (is_same_folder(run_dir, opt_ml::kModel)) run_dir = opt_ml::kOutput;
   // What Braise copies itself must not fill the archive of the run's folder too.
   const fs::path scratch = launch.cache_dir.parent_path();
   if (!launch.job.buckets.checkpoints.empty()) policy.dir = scratch / "checkpoints";

@@ -15,7 +15,7 @@
 namespace braise::jinja {
 
 inline constexpr size_t kMaxTextBytes = size_t{64} << 20;
-inline constexpr int kMaxDepth = 100;  // Of values, of syntax and of macro calls.
+inline constexpr int kMaxDepth = 100;  // Of values and of syntax.
 
 // Each thread has an allowance of work, which bounds a rendering's time and memory. A unit is about one
 // expression, one item or 16 bytes.

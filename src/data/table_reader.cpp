@@ -1,25 +1,16 @@
-#include "data/records.h"
-
-#include <dlfcn.h>
-
+#include "data/arrow_loader.h"
 #include "data/arrow_module.h"
 #include "data/image_fields.h"
+#include "data/records.h"
 
 namespace braise {
 namespace {
 
-auto* load_arrow_module() {
-  const fs::path path = fs::read_symlink("/proc/self/exe").parent_path() / "braise-arrow.so";
-  void* module = ::dlopen(path.c_str(), RTLD_LAZY | RTLD_LOCAL);
-  void* entry = module != nullptr ? ::dlsym(module, "braise_open_table") : nullptr;
-  if (entry == nullptr) fail("cannot load the reader of Parquet and Arrow files: {}", ::dlerror());
-  return reinterpret_cast<decltype(braise_open_table)*>(entry);
-}
-
 class TableReader : public RecordReader {
  public:
   TableReader(const SourceFile& file, const ColumnNames& columns, bool with_images) : file_(file) {
-    static auto* const open_table = load_arrow_module();
+    static auto* const open_table = load_from_arrow_module<decltype(braise_open_table)>(
+        "braise_open_table", "the reader of Parquet and Arrow files");
     try {
       rows_.reset(open_table(
           file.path, file.format == FileFormat::kParquet, [&columns, with_images](const std::string& name) {
@@ -56,23 +47,9 @@ class TableReader : public RecordReader {
 
 }  // namespace
 
-std::string Place::text() const {
-  std::string where = file->path.string();
-  if (line > 0) where += fmt::format(", line {}", line);
-  if (record > 0) where += fmt::format(", record {}", record);
-  return where;
-}
-
 std::unique_ptr<RecordReader> read_table_records(const SourceFile& file, const ColumnNames& columns,
                                                  bool with_images) {
   return std::make_unique<TableReader>(file, columns, with_images);
-}
-
-void refuse_large_record(const Place& place) {
-  refuse(
-      "{}: the record is larger than the limit of {} MiB. Look for a quote or bracket that is not closed, or "
-      "save so long a text as a .txt file",
-      place.text(), kMaxRecordBytes >> 20);
 }
 
 }  // namespace braise

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <set>
+#include <vector>
+
+#include "agent/earlier_run.h"
+#include "agent/launch.h"
+#include "agent/lock.h"
+
+namespace braise {
+
+// Checks a launch and prepares its data, filling in its job. Takes back all that it wrote, unless
+// changes().keep() is called.
+class Preparation {
+ public:
+  explicit Preparation(Launch& launch) : launch_(launch), cache_lock_(launch.cache_dir) {}
+
+  void check_model();
+  // The model, and how the launch stands to what is on disk. `begun` is as for find_starting_point().
+  void check_all(bool begun);
+
+  // Returns the number of training rows.
+  int64_t prepare_rows(bool quietly);
+
+  // Writes the job and its recipe to `folder`, and lists them.
+  std::vector<fs::path> freeze(const fs::path& folder);
+
+  const StartingPoint& start() const { return start_; }
+  Changes& changes() { return changes_; }
+
+ private:
+  void forget_data(const std::set<fs::path>& before) const;
+
+  Launch& launch_;
+  StartingPoint start_;
+  SharedLock cache_lock_;
+  Changes changes_;
+};
+
+}  // namespace braise
