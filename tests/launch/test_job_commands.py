@@ -6,8 +6,9 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support.launches import LONG, RUN, held, wait_until_held
+from support.launches import LONG, held, wait_until_held
 from support.programs import BIN
+from support.tiny import RUN
 
 pytestmark = pytest.mark.usefixtures("tiny")
 

@@ -9,7 +9,6 @@ from support.awkward import files_holding
 from support.launches import (
     LONG,
     MARKER,
-    RUN,
     TWO_NODES,
     AwkwardScript,
     assert_scripts_are_clean,
@@ -18,11 +17,12 @@ from support.launches import (
     series,
     wait_until_held,
     weights,
-    write_program,
 )
 from support.programs import BIN
 from support.servers import need, wait_for
 from support.slurm import Slurm
+from support.stand_ins import write_program
+from support.tiny import RUN
 
 pytestmark = pytest.mark.usefixtures("tiny")
 

@@ -17,7 +17,6 @@ RECIPE = recipe_text(
     global_batch_size=4,
     optim={"lr": 1e-2, "sched": {"warmup_steps": 0}},
 )
-RUN = ("run", "tiny.yaml")
 TWO_NODES = "trainer.num_nodes=2"
 MARKER = "hf_MarkerThatMustNeverBeWritten"
 TOOLS = Path(sys.executable).parent
