@@ -8,6 +8,7 @@
 #include "agent/run_folder.h"
 #include "agent/sockets.h"
 #include "base/error.h"
+#include "base/strings.h"
 #include "base/terminal.h"
 #include "base/version.h"
 

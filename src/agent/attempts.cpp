@@ -9,6 +9,7 @@
 #include "agent/lock.h"
 #include "agent/run_folder.h"
 #include "base/error.h"
+#include "base/strings.h"
 #include "base/terminal.h"
 
 namespace braise {

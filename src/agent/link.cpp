@@ -8,6 +8,7 @@
 #include <cstring>
 
 #include "base/error.h"
+#include "base/strings.h"
 #include "base/terminal.h"
 
 namespace braise {

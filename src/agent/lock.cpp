@@ -11,6 +11,7 @@
 
 #include "agent/folders.h"
 #include "base/error.h"
+#include "base/host.h"
 #include "base/json.h"
 #include "base/terminal.h"
 
@@ -66,12 +67,6 @@ bool is_still_touched(const fs::path& file) {
 }
 
 }  // namespace
-
-std::string host_name() {
-  std::array<char, 256> host{};
-  ::gethostname(host.data(), host.size() - 1);
-  return host.data();
-}
 
 std::string machine_id() {
   std::string id;

@@ -12,6 +12,8 @@
 #include "agent/lock.h"
 #include "agent/sockets.h"
 #include "base/error.h"
+#include "base/host.h"
+#include "base/strings.h"
 #include "base/terminal.h"
 #include "base/version.h"
 

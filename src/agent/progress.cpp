@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "agent/folders.h"
+#include "base/strings.h"
 #include "base/terminal.h"
 
 namespace braise {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <span>
 
+#include "base/strings.h"
 #include "base/terminal.h"
 
 namespace braise {

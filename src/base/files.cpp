@@ -8,6 +8,7 @@
 #include <array>
 #include <cerrno>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <random>
 #include <utility>
@@ -223,6 +224,24 @@ MappedFile::~MappedFile() {
 void MappedFile::release_pages() const {
   note_progress();
   if (data_ != nullptr) ::madvise(data_, size_, MADV_DONTNEED);
+}
+
+std::string absolute_path(const std::string& path) {
+  if (path.empty()) return path;
+  const char* home = std::getenv("HOME");
+  const bool at_home = home != nullptr && (path == "~" || path.starts_with("~/"));
+  fs::path result;
+  for (const fs::path& part : fs::absolute(at_home ? home + path.substr(1) : path)) {
+    if (part == "..") {
+      // The parent of a link is its target's parent.
+      std::error_code absent;
+      const fs::path target = fs::is_symlink(result, absent) ? fs::canonical(result, absent) : fs::path();
+      result = (target.empty() ? result : target).parent_path();
+    } else if (part != "." && !part.empty()) {
+      result /= part;
+    }
+  }
+  return result.string();
 }
 
 }  // namespace braise

@@ -10,6 +10,9 @@ namespace braise {
 
 namespace fs = std::filesystem;
 
+// An absolute path, with a leading ~ replaced by the home folder. Empty stays empty.
+std::string absolute_path(const std::string& path);
+
 // The whole file. Refuses one that is missing, unreadable or larger than `max_bytes`.
 std::string read_file(const fs::path& path, size_t max_bytes);
 

@@ -24,4 +24,8 @@ std::string json_text(const Json& value, int indent = -1);
 
 void write_json(const std::filesystem::path& path, const Json& value);
 
+inline Json text_or_null(const std::string& text) {
+  return text.empty() ? Json() : Json(text);
+}
+
 }  // namespace braise

@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cerrno>
+#include <cstdlib>
 #include <cstring>
 #include <thread>
 
@@ -106,6 +107,11 @@ void receive_some(Descriptor& pipe, std::string& pending) {
 
 fs::path program_folder() {
   return fs::read_symlink("/proc/self/exe").parent_path();
+}
+
+std::string environment_variable(const std::string& name) {
+  const char* value = std::getenv(name.c_str());
+  return value != nullptr ? value : "";
 }
 
 void Descriptor::close() {

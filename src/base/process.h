@@ -18,6 +18,9 @@ namespace braise {
 // The folder that holds the running program.
 fs::path program_folder();
 
+// "" if it is not set.
+std::string environment_variable(const std::string& name);
+
 // Owns a file descriptor.
 class Descriptor {
  public:

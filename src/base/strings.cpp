@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <cmath>
 #include <numeric>
 
 #include "base/error.h"
@@ -105,6 +106,33 @@ void append_utf8(std::string& text, char32_t code_point) {
   }
 }
 
+std::vector<std::string> split(std::string_view text, char separator) {
+  std::vector<std::string> parts;
+  for (size_t start = 0; !text.empty() && start <= text.size();) {
+    const size_t end = std::min(text.find(separator, start), text.size());
+    parts.emplace_back(text.substr(start, end - start));
+    start = end + 1;
+  }
+  return parts;
+}
+
+std::string lower_case(std::string_view text) {
+  std::string lower(text);
+  for (char& letter : lower) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  return lower;
+}
+
+std::string trimmed(std::string_view text) {
+  constexpr std::string_view kBlank = " \t\r\n";
+  const size_t start = text.find_first_not_of(kBlank);
+  if (start == std::string_view::npos) return "";
+  return std::string(text.substr(start, text.find_last_not_of(kBlank) + 1 - start));
+}
+
+bool is_among(std::string_view word, std::initializer_list<std::string_view> words) {
+  return std::ranges::find(words, word) != words.end();
+}
+
 std::string nearest_word(std::string_view word, const std::vector<std::string>& candidates) {
   std::string nearest;
   size_t shortest = std::max<size_t>(2, word.size() / 3) + 1;
@@ -125,6 +153,25 @@ std::string format_bytes(int64_t bytes) {
     if (amount < 1000) return fmt::format("{:.2f} {}", amount, unit);
   }
   return fmt::format("{:.2f} TB", amount / 1000);
+}
+
+std::string format_count(int64_t count) {
+  std::string text = std::to_string(count);
+  const size_t sign = count < 0 ? 1 : 0;
+  for (size_t end = text.size(); end > sign + 3; end -= 3) text.insert(end - 3, ",");
+  return text;
+}
+
+std::string count_of(int64_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", format_count(count), noun, count == 1 ? "" : "s");
+}
+
+std::string format_duration(double seconds) {
+  const int64_t whole = std::llround(std::clamp(seconds, 0.0, 1e15));
+  if (whole < 60) return fmt::format("{}s", whole);
+  if (whole < 3600) return fmt::format("{}m {:02}s", whole / 60, whole % 60);
+  if (whole < 86400) return fmt::format("{}h {:02}m", whole / 3600, whole / 60 % 60);
+  return fmt::format("{}d {:02}h", whole / 86400, whole / 3600 % 24);
 }
 
 }  // namespace braise

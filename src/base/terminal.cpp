@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <cerrno>
 #include <chrono>
-#include <cmath>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -122,21 +121,6 @@ std::string printable(std::string_view text) {
     text.remove_prefix(valid + 1);
   }
   return shown;
-}
-
-std::string format_count(int64_t count) {
-  std::string text = std::to_string(count);
-  const size_t sign = count < 0 ? 1 : 0;
-  for (size_t end = text.size(); end > sign + 3; end -= 3) text.insert(end - 3, ",");
-  return text;
-}
-
-std::string format_duration(double seconds) {
-  const int64_t whole = std::llround(std::clamp(seconds, 0.0, 1e15));
-  if (whole < 60) return fmt::format("{}s", whole);
-  if (whole < 3600) return fmt::format("{}m {:02}s", whole / 60, whole % 60);
-  if (whole < 86400) return fmt::format("{}h {:02}m", whole / 3600, whole / 60 % 60);
-  return fmt::format("{}d {:02}h", whole / 86400, whole / 3600 % 24);
 }
 
 }  // namespace braise

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstdint>
 #include <string>
 #include <string_view>
 
@@ -26,11 +25,5 @@ void print_result(std::string_view text);
 // `text` with visible escapes, such as \x1b, for bytes that are not UTF-8 and for control characters other
 // than line feed and tab. Data and models are not trusted with the terminal.
 std::string printable(std::string_view text);
-
-// "1,234,567".
-std::string format_count(int64_t count);
-
-// "42s", "3m 05s", "2h 10m" or "3d 04h".
-std::string format_duration(double seconds);
 
 }  // namespace braise

@@ -23,7 +23,6 @@ braise_program(braise PCH core
     # checks before a run
     doctor_command.cpp
     fitting.cpp
-    machine_checks.cpp
     plan_command.cpp
     rehearsal.cpp
 

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "base/error.h"
+#include "base/strings.h"
 #include "base/terminal.h"
 #include "cli/command.h"
 #include "launch/client.h"
@@ -33,11 +34,9 @@ compdef _braise braise
 
 void add_keys(std::set<std::string>& words) {
   for (const KeySection& section : key_sections()) {
-    const std::string_view prefix = section.prefix.starts_with("recipes.")
-                                        ? section.prefix.substr(section.prefix.find('.') + 1)
-                                        : section.prefix;
     for (const Key& key : section.keys) {
-      if (key.effect == Effect::kHonoured) words.insert(fmt::format("{}{}=", prefix, key.name));
+      if (key.effect == Effect::kHonoured)
+        words.insert(short_path(fmt::format("{}{}=", section.prefix, key.name)));
     }
   }
 }

@@ -2,9 +2,9 @@
 #include "base/terminal.h"
 #include "cli/command.h"
 #include "cli/recipe_arguments.h"
-#include "recipe/keys.h"
+#include "recipe/key_reference.h"
 #include "recipe/recipe.h"
-#include "recipe/schema.h"
+#include "recipe/yaml.h"
 
 namespace braise {
 namespace {

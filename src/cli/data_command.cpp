@@ -9,10 +9,6 @@
 namespace braise {
 namespace {
 
-Json path_or_null(const std::string& path) {
-  return path.empty() ? Json() : Json(path);
-}
-
 int prepare(const Invocation& invocation) {
   LoadedJob loaded = load_recipe_job(recipe_arguments(invocation), /*with_weights=*/false);
   fetch_data(loaded.job);
@@ -22,9 +18,9 @@ int prepare(const Invocation& invocation) {
   for (const std::string& warning : prepared.warnings) print_warning(warning);
   if (invocation.has("--json")) {
     Json document = prepared_data_json(prepared);
-    document["train_shards"] = path_or_null(data.train_shards);
-    document["validation_shards"] = path_or_null(data.validation_shards);
-    document["fingerprint"] = path_or_null(data.fingerprint);
+    document["train_shards"] = text_or_null(data.train_shards);
+    document["validation_shards"] = text_or_null(data.validation_shards);
+    document["fingerprint"] = text_or_null(data.fingerprint);
     print_json(document);
   } else if (data.synthetic) {
     print_result("The rows are synthetic, so there is nothing to prepare.\n");

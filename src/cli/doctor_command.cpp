@@ -1,16 +1,132 @@
+#include <dlfcn.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
 #include <algorithm>
 
+#include "agent/engine.h"
+#include "base/efa.h"
+#include "base/error.h"
+#include "base/host.h"
+#include "base/process.h"
+#include "base/strings.h"
 #include "base/terminal.h"
 #include "cli/command.h"
-#include "cli/machine_checks.h"
 #include "cli/recipe_arguments.h"
+#include "launch/backend.h"
+#include "launch/client.h"
 #include "recipe/recipe.h"
 
 namespace braise {
 namespace {
 
-const char* level_name(Finding::Level level) {
-  return level == Finding::Level::kOk ? "ok" : level == Finding::Level::kWarning ? "warning" : "problem";
+using Level = Finding::Level;
+
+// Two checkpoints of a model of a billion parameters.
+constexpr double kAmpleDiskBytes = 24e9;
+
+// NCCL_NET_PLUGIN lists files, or the suffixes of files.
+std::vector<std::string> plugin_names() {
+  if (environment_variable("NCCL_NET_PLUGIN").empty()) return {"libnccl-net.so"};
+  std::vector<std::string> names;
+  for (const std::string& given : split(environment_variable("NCCL_NET_PLUGIN"), ','))
+    names.insert(names.end(), {given, fmt::format("libnccl-net-{}.so", given)});
+  return names;
+}
+
+// Why NCCL would not use EFA here, or nothing.
+std::string efa_obstacle(const std::vector<std::string>& devices) {
+  for (const std::string& name : devices) {
+    const std::string path = "/dev/infiniband/" + name;
+    if (::access(path.c_str(), R_OK | W_OK) == 0) break;
+    if (name == devices.back()) return fmt::format("{} cannot be opened", path);
+  }
+  if (lower_case(environment_variable("NCCL_NET")) == "socket") return "NCCL_NET is Socket";
+  void* plugin = nullptr;
+  std::string reason;
+  for (const std::string& name : plugin_names()) {
+    if (plugin == nullptr) plugin = ::dlopen(name.c_str(), RTLD_LAZY);
+    if (plugin == nullptr) reason = ::dlerror();
+  }
+  if (plugin == nullptr) return "its plug-in does not load: " + reason;
+  if (::dlsym(plugin, "fi_getinfo") == nullptr) return "the plug-in that it finds is not built on libfabric";
+  if (!find_program("fi_info")) return "";
+  const ClientResult providers = run_client({{"fi_info", "-p", "efa"}});
+  return providers.status == 0 ? "" : "libfabric finds no EFA: " + providers.message();
+}
+
+// The engine, each device against the plain kernels, and memory.
+std::vector<Finding> check_devices() {
+  std::vector<Finding> findings;
+  int64_t working_gpus = 0;
+  const auto note_device = [&](const Json& event) {
+    working_gpus = event["gpus"];
+    findings.push_back({Level::kOk, fmt::format("{}: {:.1f} GB; its kernels agree with the plain ones",
+                                                event["name"].get<std::string>(),
+                                                event["memory_bytes"].get<double>() / 1e9)});
+  };
+  try {
+    for (int64_t index = 0; index == 0 || index < working_gpus; ++index) {
+      const ClientResult result = run_client(
+          {.arguments = {engine_program(), "device"},
+           .environment = {{"LOCAL_RANK", std::to_string(index)}, {"RANK", "0"}, {"WORLD_SIZE", "1"}}});
+      if (result.status != 0) fail("it exits with status {}. {}", result.status, result.message());
+      note_device(parse_json(result.output, "the engine's answer"));
+    }
+  } catch (const std::runtime_error& error) {
+    findings.push_back(
+        {Level::kProblem, fmt::format("the engine does not work here: {}", error.what()),
+         "build or install Braise again; if only one device is named, take it out of service"});
+    return findings;
+  }
+  if (working_gpus == 0 && visible_gpus() > 0) {
+    findings.push_back({Level::kProblem,
+                        "this machine has a GPU, but the engine cannot use it and would train on the CPU",
+                        "check the driver with nvidia-smi, and build with BRAISE_CUDA=1"});
+  }
+  findings.push_back({Level::kOk, fmt::format("{:.1f} GB of memory are free",
+                                              static_cast<double>(available_host_memory()) / 1e9)});
+  return findings;
+}
+
+// Nothing on a host without EFA, or without GPUs: CPU ranks talk through Gloo, which has no use for it.
+std::vector<Finding> check_efa() {
+  const std::vector<std::string> devices = efa_devices();
+  if (devices.empty() || visible_gpus() == 0) return {};
+  if (const std::string obstacle = efa_obstacle(devices); !obstacle.empty()) {
+    return {{Level::kProblem,
+             fmt::format("this host has {} EFA device(s), but NCCL will fall back to sockets: {}",
+                         devices.size(), obstacle),
+             kHowToMendEfa}};
+  }
+  std::vector<Finding> findings = {
+      {Level::kOk, fmt::format("{} EFA device(s), and NCCL's plug-in for them loads", devices.size())}};
+  if (rlimit locked{}; ::getrlimit(RLIMIT_MEMLOCK, &locked) == 0 && locked.rlim_cur != RLIM_INFINITY) {
+    findings.push_back({Level::kWarning, "locked memory is limited, and EFA locks every buffer that it sends",
+                        "run with `ulimit -l unlimited`, or with the capability IPC_LOCK"});
+  }
+  return findings;
+}
+
+Finding check_disk(const fs::path& folder) {
+  std::error_code error;
+  fs::path present = fs::absolute(folder);
+  while (!fs::exists(present, error) && present.has_relative_path()) present = present.parent_path();
+  const fs::space_info space = fs::space(present, error);
+  if (error || !fs::is_directory(present) || ::access(present.c_str(), W_OK | X_OK) != 0) {
+    return {Level::kProblem, fmt::format("{} cannot be written to", folder.string()),
+            "set base_results_dir to a folder of yours"};
+  }
+  const auto free = static_cast<double>(space.available);
+  const std::string what = fmt::format("{:.1f} GB of disk are free for {}", free / 1e9, folder.string());
+  if (free >= kAmpleDiskBytes) return {Level::kOk, what};
+  return {Level::kWarning, what,
+          "a checkpoint takes 12 bytes for each trained parameter; for large models, set base_results_dir to "
+          "a larger disk"};
+}
+
+const char* level_name(Level level) {
+  return level == Level::kOk ? "ok" : level == Level::kWarning ? "warning" : "problem";
 }
 
 std::vector<Finding> examine(const ClusterWorkload& workload) {
@@ -30,12 +146,11 @@ std::vector<Finding> examine(const ClusterWorkload& workload) {
 
 int doctor(const Invocation& invocation) {
   const std::vector<Finding> findings = examine(load_cluster(recipe_arguments(invocation)));
-  const bool healthy = std::ranges::count(findings, Finding::Level::kProblem, &Finding::level) == 0;
+  const bool healthy = std::ranges::count(findings, Level::kProblem, &Finding::level) == 0;
   Json listed = Json::array();
   std::string text;
   for (const auto& [level, what, mend] : findings) {
-    listed.push_back(
-        {{"level", level_name(level)}, {"what", what}, {"mend", mend.empty() ? Json() : Json(mend)}});
+    listed.push_back({{"level", level_name(level)}, {"what", what}, {"mend", text_or_null(mend)}});
     text += fmt::format("{:<9}{}\n", level_name(level), what);
     if (!mend.empty()) text += fmt::format("{:<9}To mend it: {}\n", "", mend);
   }

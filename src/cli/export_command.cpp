@@ -49,8 +49,7 @@ std::vector<std::string> engine_options(const Invocation& invocation, const Save
   }
   if (invocation.has("--adapter")) options.emplace_back("--adapter");
   const auto pass_on = [&](const std::string& name, const std::vector<std::string>& choices) {
-    if (invocation.has(name))
-      options.insert(options.end(), {name, choices[choice_of(invocation, name, choices)]});
+    if (invocation.has(name)) options.insert(options.end(), {name, invocation.choice(name, choices)});
   };
   pass_on("--dtype", {"fp32", "bf16"});
   pass_on("--base", {"trained", "original"});
@@ -75,8 +74,9 @@ void prepare_assets(Job& job, bool other_tokenizer, const fs::path& scratch) {
 
 int export_model(const Invocation& invocation) {
   SavedModel model = model_of(invocation);
-  const std::string name =
-      fs::path(model.is_from_training ? model.job.name : model.job.model.source).filename();
+  const std::string name = model.is_from_training
+                               ? model.job.name
+                               : fs::path(absolute_path(model.job.model.source)).filename().string();
   const std::string given = invocation.text("--output", name + "-export");
   if (given.empty()) refuse("--output needs a path");
   const fs::path output = fs::weakly_canonical(fs::absolute(given));

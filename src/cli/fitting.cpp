@@ -5,13 +5,12 @@
 #include <cstdlib>
 #include <thread>
 
-#include "base/host_memory.h"
+#include "base/host.h"
 #include "base/strings.h"
 #include "base/terminal.h"
 #include "cli/recipe_arguments.h"
 #include "cli/recipe_job.h"
 #include "launch/client.h"
-#include "recipe/parallel_spec.h"
 
 namespace braise {
 namespace {
@@ -66,16 +65,7 @@ std::optional<LoadedJob> stand_in_for_unseen_model(const Invocation& invocation)
   }
 }
 
-}  // namespace
-
-Machine machine_to_plan_for(const LoadedJob& loaded) {
-  const Job& job = loaded.job;
-  const Instance& instance = loaded.meant_instance;
-  if (job.compute.accelerator != Accelerator::kCpu && instance.chip != Chip::kNone)
-    return machine_of(instance);
-  return (uses_local_gpu(job) ? local_gpu() : std::nullopt).value_or(local_cpu(job));
-}
-
+// Refuses a job that cannot fit where it is about to run. Nothing is said of hardware that is not known.
 void check_job_fits(const LoadedJob& loaded) {
   const Job& job = loaded.job;
   const ClusterSpec& cluster = loaded.workload.cluster;
@@ -95,7 +85,17 @@ void check_job_fits(const LoadedJob& loaded) {
       "this job does not fit {}: each rank has {}, and with full rows needs\n{}{}\n"
       "`braise plan --auto` lists other layouts, and --ignore-memory goes ahead anyway",
       machine->name, gigabytes(machine->memory_bytes), memory_table(memory),
-      advise_nodes(fewest, fewest ? overrides_for(*fewest, job) : std::vector<std::string>()));
+      advise_nodes(fewest, fewest ? overrides_for(*fewest, loaded) : std::vector<std::string>()));
+}
+
+}  // namespace
+
+Machine machine_to_plan_for(const LoadedJob& loaded) {
+  const Job& job = loaded.job;
+  const Instance& instance = loaded.meant_instance;
+  if (job.compute.accelerator != Accelerator::kCpu && instance.chip != Chip::kNone)
+    return machine_of(instance);
+  return (uses_local_gpu(job) ? local_gpu() : std::nullopt).value_or(local_cpu(job));
 }
 
 std::string gigabytes(double bytes) {
@@ -115,9 +115,15 @@ std::string memory_table(const Memory& memory) {
   return text;
 }
 
-std::vector<std::string> overrides_for(const Candidate& candidate, const Job& job) {
+std::vector<std::string> overrides_for(const Candidate& candidate, const LoadedJob& loaded) {
+  const Job& job = loaded.job;
   const ParallelSpec& layout = candidate.layout;
   std::vector<std::string> words = {fmt::format("model.global_batch_size={}", job.batch.global_rows)};
+  // It would contradict the global batch once the micro-batch or the ranks have changed.
+  const Json::json_pointer passes("/recipes/trainer/accumulate_grad_batches");
+  if (loaded.configuration.contains(passes) && !loaded.configuration[passes].is_null() &&
+      loaded.configuration[passes] != 1)
+    words.emplace_back("trainer.accumulate_grad_batches=1");
   const auto set = [&](const char* key, const auto& value, const auto& present) {
     if (value != present) words.push_back(fmt::format("{}={}", key, value));
   };
@@ -149,8 +155,7 @@ std::vector<std::string> overrides_for(const Candidate& candidate, const Job& jo
 
 std::string advise_nodes(const std::optional<Candidate>& fewest, const std::vector<std::string>& overrides) {
   if (!fewest) return "No number of these nodes is enough; use shorter rows, LoRA or larger devices.";
-  const int64_t nodes = fewest->layout.nodes;
-  return fmt::format("It fits on {} node{} at the fewest, with: {}", nodes, nodes == 1 ? "" : "s",
+  return fmt::format("It fits on {} at the fewest, with: {}", count_of(fewest->layout.nodes, "node"),
                      fmt::join(overrides, " "));
 }
 

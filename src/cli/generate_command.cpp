@@ -26,21 +26,6 @@ std::string read_prompt() {
   return prompt;
 }
 
-// Repeated options arrive joined by commas, which a file's name may hold too.
-std::vector<std::string> image_paths(const std::string& joined) {
-  std::vector<std::string> paths;
-  std::error_code absent;
-  for (size_t from = 0, to = 0; from <= joined.size(); from = to + 1) {
-    to = std::min(joined.find(',', from), joined.size());
-    while (to < joined.size() && !fs::is_regular_file(joined.substr(from, to - from), absent)) {
-      to = std::min(joined.find(',', to + 1), joined.size());
-    }
-    if (to == from) refuse("--image needs the name of a file");
-    paths.push_back(fs::absolute(joined.substr(from, to - from)));
-  }
-  return paths;
-}
-
 GenerationRequest request_of(const Invocation& invocation) {
   GenerationRequest request;
   if (invocation.has("--raw") && (invocation.has("--chat") || invocation.has("--system"))) {
@@ -48,7 +33,12 @@ GenerationRequest request_of(const Invocation& invocation) {
   }
   if (invocation.has("--raw") || invocation.has("--chat")) request.chat = invocation.has("--chat");
   if (invocation.has("--system")) request.system = invocation.options.at("--system");
-  if (invocation.has("--image")) request.images = image_paths(invocation.options.at("--image"));
+  if (invocation.has("--image")) {
+    for (const std::string& path : invocation.repeated.at("--image")) {
+      if (path.empty()) refuse("--image needs the name of a file");
+      request.images.push_back(fs::absolute(path));
+    }
+  }
   request.max_new_tokens = invocation.integer("--max-new-tokens", request.max_new_tokens, 1);
   request.temperature = invocation.number("--temperature", request.temperature, 0);
   request.top_k = invocation.integer("--top-k", request.top_k, 0);

@@ -16,12 +16,6 @@ std::vector<Command> hyperpod_cluster_commands();
 // `options`, with --namespace and --debug.
 std::vector<Option> with_hyperpod_options(std::vector<Option> options);
 
-std::string required_option(const Invocation& invocation, const std::string& name);
-
-// One of `choices`, given in any letter case. The first is the default.
-std::string choice_option(const Invocation& invocation, const std::string& name,
-                          const std::vector<std::string>& choices);
-
 void refuse_words(const Invocation& invocation);
 void check_namespace_option(const std::string& name);
 
@@ -34,8 +28,5 @@ Json console_url(const std::string& context);
 
 // Whether --output asks for a table, and --json does not.
 bool wants_table(const Invocation& invocation);
-
-// One line for each object, with these of its fields.
-void print_table(const std::vector<std::string>& columns, const Json& rows);
 
 }  // namespace braise

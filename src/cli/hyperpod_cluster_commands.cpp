@@ -5,10 +5,10 @@
 
 #include "agent/folders.h"
 #include "base/error.h"
+#include "base/strings.h"
 #include "base/terminal.h"
 #include "cli/hyperpod.h"
 #include "launch/job_records.h"
-#include "recipe/node.h"
 
 namespace braise {
 namespace {
@@ -182,7 +182,7 @@ void print_capacity_table(const std::vector<std::string>& spaces, Json rows) {
 
 int get_clusters(const Invocation& invocation) {
   refuse_words(invocation);
-  choice_option(invocation, "--orchestrator", {"eks"});
+  invocation.choice("--orchestrator", {"eks"});
   const bool as_table = wants_table(invocation);
   const std::vector<std::string> spaces = listed(invocation, "--namespace");
   for (const std::string& space : spaces) check_namespace_option(space);
@@ -217,7 +217,7 @@ int connect_cluster(const Invocation& invocation) {
   if (invocation.has("--namespace")) check_namespace_option(space);
   trace_kubectl(invocation.has("--debug"));
   Json known = read_contexts();
-  const HyperPodCluster cluster(invocation, required_option(invocation, "--cluster-name"));
+  const HyperPodCluster cluster(invocation, invocation.required("--cluster-name"));
   if (cluster.eks_arn.empty())
     refuse("{} is not run by EKS; on its login node, use cluster=slurm", cluster.name);
   cluster.write_context(invocation, "");
@@ -228,7 +228,7 @@ int connect_cluster(const Invocation& invocation) {
   if (invocation.has("--json")) {
     print_json({{"Cluster", cluster.name},
                 {"Context", cluster.eks_arn},
-                {"Namespace", space.empty() ? Json() : Json(space)},
+                {"Namespace", text_or_null(space)},
                 {"ConsoleURL", console_url(cluster.eks_arn)}});
   } else {
     print_result(

@@ -1,10 +1,10 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/strings.h"
 #include "base/terminal.h"
 #include "cli/hyperpod.h"
 #include "launch/kubernetes.h"
-#include "recipe/node.h"
 
 namespace braise {
 namespace {
@@ -33,7 +33,7 @@ struct NamedJob {
   KubernetesJob job;
 
   explicit NamedJob(const Invocation& invocation) {
-    const std::string typed = required_option(invocation, "--job-name");
+    const std::string typed = invocation.required("--job-name");
     kubectl = hyperpod_kubectl(invocation);
     for (const std::string& name : {typed, kubernetes_job_name(typed)}) {
       if (!is_dns_subdomain(name)) continue;
@@ -159,7 +159,7 @@ std::string container_flag(const Json& pod) {
 
 int get_log(const Invocation& invocation) {
   refuse_words(invocation);
-  const std::string name = required_option(invocation, "--pod");
+  const std::string name = invocation.required("--pod");
   const NamedJob named(invocation);
   ClientCall call =
       named.kubectl.call({"logs", "pod/" + name, container_flag(named.pods(invocation).front())});
@@ -238,19 +238,6 @@ std::vector<Option> with_hyperpod_options(std::vector<Option> options) {
   return options;
 }
 
-std::string required_option(const Invocation& invocation, const std::string& name) {
-  if (invocation.text(name, "").empty()) refuse("{} is needed", name);
-  return invocation.text(name, "");
-}
-
-std::string choice_option(const Invocation& invocation, const std::string& name,
-                          const std::vector<std::string>& choices) {
-  const std::string given = invocation.text(name, choices.front());
-  const auto found = std::ranges::find(choices, lower_case(given), lower_case);
-  if (found == choices.end()) refuse("{} takes {}, not '{}'", name, fmt::join(choices, " or "), given);
-  return *found;
-}
-
 void refuse_words(const Invocation& invocation) {
   if (!invocation.words.empty())
     refuse("this command takes only options, and no other words; --help lists them");
@@ -274,21 +261,7 @@ Kubectl hyperpod_kubectl(const Invocation& invocation, bool may_ask_cluster) {
 }
 
 bool wants_table(const Invocation& invocation) {
-  return choice_option(invocation, "--output", {"json", "table"}) == "table" && !invocation.has("--json");
-}
-
-void print_table(const std::vector<std::string>& columns, const Json& rows) {
-  std::vector<std::string> lines(rows.size() + 1);
-  for (const std::string& column : columns) {
-    const size_t width = std::ranges::max(lines, {}, &std::string::size).size();
-    for (std::string& line : lines) line.resize(width == 0 ? 0 : width + 2, ' ');
-    lines[0] += column;
-    for (size_t at = 0; at < rows.size(); ++at) {
-      const Json& value = member(rows[at], {column});
-      lines[at + 1] += value.is_null() ? "-" : python_text(value);
-    }
-  }
-  print_result(fmt::format("{}\n", fmt::join(lines, "\n")));
+  return invocation.choice("--output", {"json", "table"}) == "table" && !invocation.has("--json");
 }
 
 std::vector<Command> hyperpod_job_commands() {

@@ -1,10 +1,11 @@
 #include "agent/attempts.h"
 #include "agent/folders.h"
 #include "agent/run_folder.h"
+#include "base/error.h"
+#include "base/files.h"
 #include "base/terminal.h"
 #include "cli/command.h"
 #include "launch/job_records.h"
-#include "recipe/settings.h"
 #include "report/terminal_plot.h"
 
 namespace braise {
@@ -19,10 +20,6 @@ JobRecord named_job(const Invocation& invocation) {
   return find_record(invocation.words.empty() ? "" : invocation.words[0]);
 }
 
-Json or_null(const std::string& text) {
-  return text.empty() ? Json() : Json(text);
-}
-
 // A job that waits has not touched the run's folder, so what is there is an earlier job's.
 Json job_json(const JobRecord& job, const JobStatus& status) {
   const bool has_run = !job.run_dir.empty() && (status.state != JobState::kPending || status.restarts > 0);
@@ -30,38 +27,17 @@ Json job_json(const JobRecord& job, const JobStatus& status) {
   return {{"id", job.id},
           {"name", job.name},
           {"cluster", job.cluster_type},
-          {"scheduler_id", or_null(job.receipt.scheduler_id)},
+          {"scheduler_id", text_or_null(job.receipt.scheduler_id)},
           {"state", state_name(status.state)},
-          {"detail", or_null(status.detail)},
+          {"detail", text_or_null(status.detail)},
           {"exit_status", status.exit_status ? Json(*status.exit_status) : Json()},
           {"created", job.created},
           {"nodes", job.nodes},
           {"step", metrics.value("step", Json())},
           {"loss", metrics.value("loss", Json())},
           {"tokens_per_second", metrics.value("tokens_per_second", Json())},
-          {"run_dir", or_null(job.run_dir)},
-          {"launch_dir", or_null(job.folder)}};
-}
-
-std::string cell(const Json& value) {
-  if (value.is_number_float()) return fmt::format("{:.4f}", value.get<double>());
-  return value.is_null() ? "-" : value.is_string() ? value.get<std::string>() : json_text(value);
-}
-
-void print_table(const Json& jobs) {
-  const std::vector<std::pair<std::string, std::string>> columns = {
-      {"id", "ID"},     {"cluster", "CLUSTER"}, {"state", "STATE"}, {"step", "STEP"},
-      {"loss", "LOSS"}, {"created", "CREATED"}, {"name", "NAME"}};
-  std::vector<std::string> lines(jobs.size() + 1);
-  for (const auto& [key, title] : columns) {
-    size_t width = title.size();
-    for (const Json& job : jobs) width = std::max(width, cell(job[key]).size());
-    width = key == "name" ? 0 : width + 2;
-    lines[0] += fmt::format("{:<{}}", title, width);
-    for (size_t row = 0; row < jobs.size(); ++row)
-      lines[row + 1] += fmt::format("{:<{}}", cell(jobs[row][key]), width);
-  }
-  print_result(fmt::format("{}\n", fmt::join(lines, "\n")));
+          {"run_dir", text_or_null(job.run_dir)},
+          {"launch_dir", text_or_null(job.folder)}};
 }
 
 int list_jobs(const Invocation& invocation) {
@@ -85,26 +61,29 @@ int list_jobs(const Invocation& invocation) {
   } else if (jobs.empty()) {
     print_message("You have no jobs yet; `braise run` starts one.");
   } else {
-    print_table(jobs);
+    print_table({"id", "cluster", "state", "step", "loss", "created", "name"}, jobs,
+                {"ID", "CLUSTER", "STATE", "STEP", "LOSS", "CREATED", "NAME"});
   }
   return 0;
 }
 
 void print_status(const Json& job, const RunRecord& run) {
-  std::string text = fmt::format("{} is {}\n", cell(job["name"]), cell(job["state"]));
+  std::string text = fmt::format("{} is {}\n", table_cell(job["name"]), table_cell(job["state"]));
   const auto add = [&](const char* label, const std::string& value) {
     text += fmt::format("  {:<14}{}\n", label, value);
   };
-  if (!job["detail"].is_null()) add("because", cell(job["detail"]));
-  if (job["exit_status"].is_number() && job["exit_status"] != 0) add("exit status", cell(job["exit_status"]));
-  add("job", fmt::format("{}, created {}", cell(job["id"]), cell(job["created"])));
-  add("cluster", fmt::format("{}{}, {} node{}", cell(job["cluster"]),
-                             job["scheduler_id"].is_null() ? "" : " " + cell(job["scheduler_id"]),
-                             cell(job["nodes"]), job["nodes"] == 1 ? "" : "s"));
-  if (!job["step"].is_null()) add("step", fmt::format("{}, loss {}", cell(job["step"]), cell(job["loss"])));
-  if (job["requeues"] != 0) add("requeues", cell(job["requeues"]));
-  if (!job["run_dir"].is_null()) add("run", display_path(cell(job["run_dir"])));
-  if (!job["launch_dir"].is_null()) add("launch files", display_path(cell(job["launch_dir"])));
+  if (!job["detail"].is_null()) add("because", table_cell(job["detail"]));
+  if (job["exit_status"].is_number() && job["exit_status"] != 0)
+    add("exit status", table_cell(job["exit_status"]));
+  add("job", fmt::format("{}, created {}", table_cell(job["id"]), table_cell(job["created"])));
+  add("cluster", fmt::format("{}{}, {} node{}", table_cell(job["cluster"]),
+                             job["scheduler_id"].is_null() ? "" : " " + table_cell(job["scheduler_id"]),
+                             table_cell(job["nodes"]), job["nodes"] == 1 ? "" : "s"));
+  if (!job["step"].is_null())
+    add("step", fmt::format("{}, loss {}", table_cell(job["step"]), table_cell(job["loss"])));
+  if (job["requeues"] != 0) add("requeues", table_cell(job["requeues"]));
+  if (!job["run_dir"].is_null()) add("run", display_path(table_cell(job["run_dir"])));
+  if (!job["launch_dir"].is_null()) add("launch files", display_path(table_cell(job["launch_dir"])));
   for (const std::string& line : describe(run)) text += line + "\n";
   print_result(text);
   if (job["step"].is_null()) return;

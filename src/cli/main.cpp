@@ -95,8 +95,10 @@ std::optional<Invocation> parse(const Command& command, const Arguments& argumen
     if (equals == std::string::npos && ++word == arguments.end()) {
       refuse("{0} needs a value: {0} {1}", name, option->value_name);
     }
-    const std::string earlier = invocation.has(name) ? invocation.options[name] + "," : "";
-    invocation.options[name] = earlier + (equals == std::string::npos ? *word : word->substr(equals + 1));
+    const std::string value = equals == std::string::npos ? *word : word->substr(equals + 1);
+    if (option->repeats) invocation.repeated[name].push_back(value);
+    invocation.options[name] =
+        option->repeats ? fmt::to_string(fmt::join(invocation.repeated[name], ",")) : value;
   }
   return invocation;
 }

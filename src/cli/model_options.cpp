@@ -1,10 +1,5 @@
 #include "cli/model_options.h"
 
-#include <fmt/ranges.h>
-
-#include <algorithm>
-#include <array>
-
 #include "base/error.h"
 #include "base/terminal.h"
 #include "data/hub.h"
@@ -22,14 +17,6 @@ std::vector<Option> with_model_options(std::vector<Option> own, bool computes) {
   return own;
 }
 
-size_t choice_of(const Invocation& invocation, const std::string& name,
-                 const std::vector<std::string>& choices) {
-  const std::string& value = invocation.options.at(name);
-  const auto found = std::ranges::find(choices, value);
-  if (found == choices.end()) refuse("{} must be {}, not '{}'", name, fmt::join(choices, " or "), value);
-  return found - choices.begin();
-}
-
 SavedModel model_of(const Invocation& invocation) {
   if (invocation.words.empty() || invocation.words.front().empty())
     refuse("name a run or a model. {}", kModelHelp);
@@ -42,12 +29,14 @@ SavedModel model_of(const Invocation& invocation) {
   SavedModel model = find_saved_model(invocation.words.front(), invocation.text("--base-model", ""));
   Job& job = model.job;
   if (invocation.has("--accelerator")) {
-    constexpr std::array kKinds = {Accelerator::kAuto, Accelerator::kCpu, Accelerator::kGpu};
-    job.compute.accelerator = kKinds[choice_of(invocation, "--accelerator", {"auto", "cpu", "gpu"})];
+    const std::string kind = invocation.choice("--accelerator", {"auto", "cpu", "gpu"});
+    job.compute.accelerator = kind == "auto"  ? Accelerator::kAuto
+                              : kind == "cpu" ? Accelerator::kCpu
+                                              : Accelerator::kGpu;
   }
   if (invocation.has("--precision")) {
-    constexpr std::array kKinds = {Precision::kFloat32, Precision::kBFloat16};
-    job.compute.precision = kKinds[choice_of(invocation, "--precision", {"fp32", "bf16"})];
+    const bool wide = invocation.choice("--precision", {"fp32", "bf16"}) == "fp32";
+    job.compute.precision = wide ? Precision::kFloat32 : Precision::kBFloat16;
   }
   if (invocation.has("--tokenizer")) {
     const std::string& name = invocation.options.at("--tokenizer");

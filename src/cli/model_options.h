@@ -19,8 +19,4 @@ std::vector<Option> with_model_options(std::vector<Option> own, bool computes);
 // The model that the command's one word names, with those options applied.
 SavedModel model_of(const Invocation& invocation);
 
-// The place of the option's value among `choices`; the option must be given.
-size_t choice_of(const Invocation& invocation, const std::string& name,
-                 const std::vector<std::string>& choices);
-
 }  // namespace braise

@@ -1,5 +1,3 @@
-#include "cli/node_command.h"
-
 #include <unistd.h>
 
 #include <csignal>
@@ -7,6 +5,9 @@
 #include <fstream>
 
 #include "agent/script.h"
+#include "base/error.h"
+#include "base/host.h"
+#include "base/process.h"
 #include "base/terminal.h"
 #include "base/version.h"
 #include "cli/command.h"
@@ -17,27 +18,21 @@
 #include "launch/node_scripts.h"
 #include "launch/sagemaker_container.h"
 #include "launch/shared_folder.h"
-#include "recipe/parallel_spec.h"
 #include "storage/sagemaker_mirror.h"
 
 namespace braise {
 namespace {
 
-std::string variable(const std::string& name) {
-  const char* value = std::getenv(name.c_str());
-  return value != nullptr ? value : "";
-}
-
 NodePlace read_place(const Submission& submission) {
   constexpr int64_t kHighestPort = 65535;
   Invocation given;
   for (const std::string name : {"NODE_RANK", "NNODES", "MASTER_PORT"}) {
-    if (!variable(name).empty()) given.options[name] = variable(name);
+    if (!environment_variable(name).empty()) given.options[name] = environment_variable(name);
   }
   NodePlace place{.rank = given.integer("NODE_RANK", 0, 0),
                   .count = given.integer("NNODES", submission.nodes, 1),
-                  .master_address = variable("MASTER_ADDR"),
-                  .interface = variable("BRAISE_INTERFACE")};
+                  .master_address = environment_variable("MASTER_ADDR"),
+                  .interface = environment_variable("BRAISE_INTERFACE")};
   const int64_t port = given.integer("MASTER_PORT", place.master_port, 1);
   if (port > kHighestPort) refuse("MASTER_PORT is {}; it must be at most {}", port, kHighestPort);
   place.master_port = static_cast<int>(port);
@@ -96,13 +91,14 @@ std::vector<std::string> script_words(const Submission& submission) {
     refuse("this node has no {}; check training_cfg.entry_script", fs::absolute(script).string());
   std::vector<std::string> words;
   if (script.ends_with(".py")) {
-    const std::string chosen = variable("PYTHON_EXEC");  // As under torchrun.
+    const std::string chosen = environment_variable("PYTHON_EXEC");  // As under torchrun.
     words = {!chosen.empty() ? chosen : find_program("python3") ? "python3" : "python", "-u"};
   } else if (script.ends_with(".sh")) {
     words = {"bash"};
   }
   words.push_back(fs::absolute(script));
-  for (const auto& [text, secret] : submission.arguments) words.push_back(secret ? variable(text) : text);
+  for (const auto& [text, secret] : submission.arguments)
+    words.push_back(secret ? environment_variable(text) : text);
   return words;
 }
 
@@ -115,7 +111,7 @@ std::vector<std::string> script_words(const Submission& submission) {
 
 Json do_work(const Submission& submission, const fs::path& folder) {
   const bool is_recipe = submission.kind == ClusterWorkload::Kind::kRecipe;
-  if (!is_recipe && variable(kStartedVariable) != submission.id) become_start_script(folder);
+  if (!is_recipe && environment_variable(kStartedVariable) != submission.id) become_start_script(folder);
   const NodePlace place = read_place(submission);
   if (place.rank == 0) {
     print_message(fmt::format("braise {} starts job {} ({}) on {} node{}", kVersion, submission.id,
@@ -159,8 +155,7 @@ int run_as_node(const std::function<Json()>& work) {
   return status;
 }
 
-}  // namespace
-
+// Does this node's part of the submission in `folder`, and returns the exit status.
 int run_node(const fs::path& folder) {
   const fs::path file = fs::absolute(fs::is_directory(folder) ? folder / kSubmissionFile : folder);
   Submission submission = submission_from_json(read_json(file), file);
@@ -177,6 +172,8 @@ int run_node(const fs::path& folder) {
   });
   return backend->leave_node(submission, status, cause);
 }
+
+}  // namespace
 
 Command node_command() {
   return {"node",

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/strings.h"
 #include "base/terminal.h"
 #include "cli/command.h"
 #include "cli/fitting.h"
@@ -69,7 +70,8 @@ std::string rounded_count(double value) {
 class Plan {
  public:
   Plan(const LoadedJob& loaded, double hourly_price)
-      : job_(loaded.job),
+      : loaded_(loaded),
+        job_(loaded.job),
         machine_(machine_to_plan_for(loaded)),
         price_(hourly_price),
         holdings_(measure_holdings(job_)),
@@ -139,7 +141,7 @@ class Plan {
   bool fits() const { return memory_.total() <= machine_.memory_bytes; }
 
   Words overrides(const Candidate& candidate) const {
-    Words words = overrides_for(candidate, job_);
+    Words words = overrides_for(candidate, loaded_);
     for (const std::string& reset : resets_) {
       const std::string key = reset.substr(0, reset.find('=') + 1);
       if (std::ranges::none_of(words, [&](const std::string& word) { return word.starts_with(key); }))
@@ -199,6 +201,7 @@ class Plan {
     return text;
   }
 
+  const LoadedJob& loaded_;
   const Job& job_;
   Machine machine_;
   double price_;

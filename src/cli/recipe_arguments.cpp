@@ -2,6 +2,8 @@
 
 #include "agent/folders.h"
 #include "base/error.h"
+#include "base/process.h"
+#include "base/strings.h"
 #include "base/terminal.h"
 #include "data/hub_client.h"
 #include "recipe/node.h"
@@ -46,9 +48,8 @@ std::vector<std::string> recipe_arguments(const Invocation& invocation) {
 }
 
 bool is_dry_run(const Invocation& invocation) {
-  const char* value = std::getenv("NEMO_LAUNCHER_DEBUG");
-  const std::string word = lower_case(value != nullptr ? value : "");
-  const bool is_debugging = word == "1" || word == "true" || word == "t";
+  const bool is_debugging =
+      is_among(lower_case(environment_variable("NEMO_LAUNCHER_DEBUG")), {"1", "true", "t"});
   if (is_debugging) print_message("NEMO_LAUNCHER_DEBUG is set, so this is a dry run.");
   return is_debugging || invocation.has("--dry-run");
 }

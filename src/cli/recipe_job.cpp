@@ -5,6 +5,7 @@
 #include "base/terminal.h"
 #include "data/hub.h"
 #include "recipe/buckets.h"
+#include "recipe/yaml.h"
 #include "storage/bucket_mirror.h"
 #include "storage/inputs.h"
 

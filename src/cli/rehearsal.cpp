@@ -2,15 +2,15 @@
 
 #include <fmt/ranges.h>
 
-#include <cstdlib>
-
 #include "agent/engine.h"
+#include "agent/folders.h"
 #include "agent/launch.h"
 #include "agent/run_folder.h"
 #include "base/terminal.h"
 #include "data/prepare.h"
 #include "data/sources.h"
 #include "plan/miniature.h"
+#include "recipe/yaml.h"
 
 namespace braise {
 namespace {
@@ -18,13 +18,6 @@ namespace {
 constexpr int64_t kRecordsRead = 200;
 constexpr int64_t kSampleRowLength = 64;
 constexpr int64_t kOwnRowLength = 1024;
-
-fs::path new_scratch_folder() {
-  std::string pattern = (fs::temp_directory_path() / "braise-rehearsal-XXXXXX").string();
-  if (::mkdtemp(pattern.data()) == nullptr)
-    fail("cannot create {}; set TMPDIR to a folder of yours", pattern);
-  return pattern;
-}
 
 bool names_data(const DataSpec& data) {
   return !data.synthetic && (!data.train.empty() || data.corpora);
@@ -59,8 +52,9 @@ std::string choose_data(Job& job, bool own_data, bool tuned, const fs::path& fol
     data.train = {find_sources(data.train, DataSplit::kTrain).files.front().path};
     if (!data.validation.empty())
       data.validation = {find_sources(data.validation, DataSplit::kValidation).files.front().path};
-    data.max_records = kRecordsRead;
-    return fmt::format("data: the first {} records of {}", kRecordsRead, display_path(data.train.front()));
+    if (data.max_records == 0 || data.max_records > kRecordsRead) data.max_records = kRecordsRead;
+    return fmt::format("data: the first {} records of {}", data.max_records,
+                       display_path(data.train.front()));
   }
   const bool synthetic = data.synthetic || job.model.architecture.vision;
   data = {.tokenizer = synthetic ? "" : "bytes",
@@ -137,7 +131,8 @@ Json rehearse(const LoadedJob& loaded) {
   const std::string obstacle = obstacle_to_data(loaded);
   const bool own_data = names_data(loaded.job.data) && obstacle.empty();
   const bool tuned = loaded.starts_from_weights;
-  const fs::path folder = new_scratch_folder();
+  ScratchFolder scratch;
+  const fs::path& folder = scratch.path();
   Miniature miniature;
   auto& [job, changes] = miniature;
   Json summary;
@@ -156,10 +151,9 @@ Json rehearse(const LoadedJob& loaded) {
   } catch (const std::exception& error) {
     const bool has_logs = dynamic_cast<const InputError*>(&error) == nullptr &&
                           dynamic_cast<const Interrupted*>(&error) == nullptr;
-    if (!has_logs) fs::remove_all(folder);
+    if (has_logs) scratch.keep();
     throw;
   }
-  fs::remove_all(folder);
   if (!obstacle.empty()) print_warning("the rehearsal's data was made up: " + obstacle);
   return {{"name", job.name},        {"status", "rehearsed"},          {"changes", changes},
           {"own_data", own_data},    {"ranks", job.parallel.world()},  {"step", summary["step"]},

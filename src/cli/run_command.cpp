@@ -5,6 +5,7 @@
 #include "agent/generation.h"
 #include "agent/launch.h"
 #include "base/error.h"
+#include "base/host.h"
 #include "base/terminal.h"
 #include "cli/command.h"
 #include "cli/fitting.h"
@@ -15,7 +16,6 @@
 #include "launch/foreground.h"
 #include "launch/job_records.h"
 #include "launch/submit.h"
-#include "recipe/parallel_spec.h"
 #include "storage/bucket_checkpoints.h"
 #include "storage/inputs.h"
 

@@ -2,6 +2,7 @@
 #include <set>
 
 #include "base/error.h"
+#include "base/strings.h"
 #include "base/terminal.h"
 #include "cli/fitting.h"
 #include "cli/hyperpod.h"
@@ -203,10 +204,9 @@ class Translation {
     if (flags_.has("--environment")) {
       set("env_vars", parse_environment(flags_.text("--environment", "")));
     }
-    set("cluster.pullPolicy", choice_option(flags_, "--pull-policy", {"IfNotPresent", "Always", "Never"}));
+    set("cluster.pullPolicy", flags_.choice("--pull-policy", {"IfNotPresent", "Always", "Never"}));
     if (flags_.has("--scheduler-type")) {
-      set("cluster.scheduler_type",
-          choice_option(flags_, "--scheduler-type", {"SageMaker", "Kueue", "None"}));
+      set("cluster.scheduler_type", flags_.choice("--scheduler-type", {"SageMaker", "Kueue", "None"}));
     }
     copy("--queue-name", "cluster.queue_name");
     copy("--priority", "cluster.priority");
@@ -269,7 +269,7 @@ class Translation {
     for (const char* flag : kScriptOnlyFlags) {
       if (flags_.has(flag)) refuse("{} describes a script of your own, so it cannot go with --recipe", flag);
     }
-    words_.push_back(required_option(flags_, "--recipe"));
+    words_.push_back(flags_.required("--recipe"));
     copy("--job-name", "recipes.run.name");
     copy_count("--node-count", "recipes.trainer.num_nodes");
     copy_count("--tasks-per-node", "recipes.trainer.devices");
@@ -295,7 +295,7 @@ class Translation {
   void describe_restarts() {
     const bool auto_resume = truth("--auto-resume");
     const std::string policy =
-        choice_option(flags_, "--restart-policy", {"OnFailure", "Always", "Never", "ExitCode"});
+        flags_.choice("--restart-policy", {"OnFailure", "Always", "Never", "ExitCode"});
     if (auto_resume && policy != "OnFailure") refuse("--auto-resume needs --restart-policy OnFailure");
     if (!auto_resume && flags_.has("--max-retry")) refuse("--max-retry needs --auto-resume true");
     // Left alone, a recipe's pods are replaced only where that can help.
@@ -356,15 +356,15 @@ Words config_file_words(const Invocation& invocation) {
     if (std::ranges::count(kFlagsOfAnyMode, flag) == 0)
       refuse("{} cannot go with --config-file; put it in the file", flag);
   }
-  const std::string file = required_option(invocation, "--config-file");
+  const std::string file = invocation.required("--config-file");
   if (!fs::exists(file)) refuse("--config-file names {}, which does not exist", file);
   trace_kubectl(invocation.has("--debug"));
   return {fs::absolute(file)};
 }
 
 int start_job(const Invocation& invocation) {
-  choice_option(invocation, "--job-kind", {"kubeflow/PyTorchJob"});
-  choice_option(invocation, "--command", {"torchrun"});
+  invocation.choice("--job-kind", {"kubeflow/PyTorchJob"});
+  invocation.choice("--command", {"torchrun"});
   const bool dry_run = is_dry_run(invocation);
   const Words words = invocation.has("--config-file") ? config_file_words(invocation)
                                                       : Translation(invocation).words(dry_run);

@@ -62,11 +62,6 @@ fs::path hub_home() {
       "HF_HOME", path_setting("XDG_CACHE_HOME", fs::path(hub_setting("HOME")) / ".cache") / "huggingface");
 }
 
-std::string trimmed(std::string text) {
-  text.erase(text.find_last_not_of(" \t\r\n") + 1);
-  return text.erase(0, text.find_first_not_of(" \t\r\n"));
-}
-
 std::string find_token(const std::string& given) {
   for (const std::string& token : {given, hub_setting("HF_TOKEN"), hub_setting("HUGGING_FACE_HUB_TOKEN")}) {
     if (!trimmed(token).empty()) return trimmed(token);

@@ -264,10 +264,6 @@ void warn_of_overlap(PreparedData& prepared) {
       fmt::format("validation data is also trained on, so its loss will look too good: {}", list_some(both)));
 }
 
-std::string count_of(int64_t count, std::string_view noun) {
-  return fmt::format("{} {}{}", format_count(count), noun, count == 1 ? "" : "s");
-}
-
 std::string list_file_names(std::vector<std::string> paths) {
   for (std::string& path : paths) path = fs::path(path).filename();
   return list_some(paths);

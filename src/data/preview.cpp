@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "base/strings.h"
 #include "base/terminal.h"
 #include "data/corpora.h"
 #include "data/samples.h"

@@ -6,6 +6,7 @@
 #include <array>
 #include <cmath>
 
+#include "base/strings.h"
 #include "data/fields.h"
 #include "data/image_fields.h"
 #include "data/words.h"

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include "base/strings.h"
 #include "base/terminal.h"
 #include "data/packing.h"
 #include "data/samples.h"

@@ -1,9 +1,10 @@
 #pragma once
 
 #include <algorithm>
-#include <initializer_list>
 #include <string>
 #include <string_view>
+
+#include "base/strings.h"
 
 // Comparing the names that people give to files, columns and roles.
 namespace braise {
@@ -12,17 +13,6 @@ inline constexpr std::string_view kWhitespace = " \t\n\r";
 
 inline bool is_blank(std::string_view text) {
   return text.find_first_not_of(kWhitespace) == std::string_view::npos;
-}
-
-inline bool is_among(std::string_view word, std::initializer_list<std::string_view> words) {
-  return std::ranges::find(words, word) != words.end();
-}
-
-inline std::string lower_case(std::string text) {
-  for (char& letter : text) {
-    if (letter >= 'A' && letter <= 'Z') letter += 'a' - 'A';
-  }
-  return text;
 }
 
 // " Input IDs" -> "input_ids". No-break spaces, zero-width spaces and byte-order marks count as spaces.

@@ -232,4 +232,10 @@ void write_adapter_config(const fs::path& folder, const LoraSpec& lora, const Mo
        {"inference_mode", true}});
 }
 
+void refuse_run_folder(const fs::path& folder, const char* wanted_file, const char* link) {
+  std::error_code absent;
+  if (fs::exists(folder / wanted_file, absent) || !fs::exists(folder / "job.json", absent)) return;
+  refuse("it is a run's folder; name {}", (folder / link).string());
+}
+
 }  // namespace braise

@@ -28,4 +28,7 @@ void fingerprint_starting_weights(Job& job);
 
 void write_adapter_config(const fs::path& folder, const LoraSpec& lora, const ModelSpec& base);
 
+// Refuses a run's folder that was named where one with `wanted_file` is needed, and points to its `link`.
+void refuse_run_folder(const fs::path& folder, const char* wanted_file, const char* link);
+
 }  // namespace braise

@@ -88,7 +88,7 @@ uint64_t append_words(BufferedFile& file, const std::vector<int32_t>& values) {
   return std::accumulate(words.begin(), words.end(), uint64_t{0});
 }
 
-Json read_manifest(const fs::path& folder) {
+Json read_shards_json(const fs::path& folder) {
   Json manifest = read_json(folder / "shards.json");
   if (!manifest.is_object() || !manifest.contains("format") || manifest["format"] != kFormat) {
     refuse_damage(folder, "shards.json does not describe token shards");
@@ -108,7 +108,7 @@ Json read_manifest(const fs::path& folder) {
 struct TokenShards::Files {
   explicit Files(const fs::path& folder)
       : folder(folder),
-        manifest(read_manifest(folder)),
+        manifest(read_shards_json(folder)),
         ids(folder / "ids.bin"),
         targets(folder / "targets.bin"),
         documents(folder / "documents.bin"),
@@ -148,7 +148,7 @@ struct TokenShards::Files {
   Json manifest;
   MappedFile ids, targets, documents, entries;
   uint64_t id_bytes = 0, rows = 0, token_count = 0, document_count = 0, longest_row = 0, largest_id = 0;
-  uint64_t largest_target = 0, image_count = 0, most_images = 0;
+  uint64_t largest_target = 0, image_count = 0;
   std::optional<RowImages> images;
   std::string fingerprint;
 };
@@ -181,7 +181,6 @@ TokenShards::TokenShards(const fs::path& folder) {
   if (files.manifest["version"] == kTextVersion) return;
   files.largest_target = files.number("largest_target", 0, files.largest_id);
   files.image_count = files.number("images", 1, kLargestCount);
-  files.most_images = files.number("most_images_in_a_row", 1, files.image_count);
   if (!files.images.emplace(folder).holds(files.image_count))
     refuse_damage(folder, "images.bin or image_index.bin has the wrong size");
 }
@@ -207,10 +206,6 @@ int32_t TokenShards::largest_target() const {
 
 int64_t TokenShards::images() const {
   return blend_ ? 0 : static_cast<int64_t>(files_->image_count);
-}
-
-int64_t TokenShards::most_images_in_a_row() const {
-  return blend_ ? 0 : static_cast<int64_t>(files_->most_images);
 }
 
 const std::string& TokenShards::fingerprint() const {

@@ -37,7 +37,6 @@ class TokenShards {
   int32_t largest_id() const;  // Among ids and targets.
   int32_t largest_target() const;
   int64_t images() const;
-  int64_t most_images_in_a_row() const;
   const std::string& fingerprint() const;  // Of the rows' content.
   Row row(int64_t index) const;
   // Null unless the folder only points at Megatron corpora, which have an order of their own for training.

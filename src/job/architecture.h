@@ -88,9 +88,10 @@ struct Architecture {
   double residual_dropout = 0;   // On the output of each branch.
   double attention_dropout = 0;  // On the weights, after the softmax.
 
+  std::optional<VisionTower> vision;
+
   int64_t rotary_dim() const;
   int64_t window(int64_t layer) const;
-  std::optional<VisionTower> vision;
 };
 
 // Reads a Hugging Face config.json, in either layout of the rotary settings. Refuses unknown families,

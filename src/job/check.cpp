@@ -25,8 +25,9 @@ void check_job(const Job& job, std::string_view origin) {
   if (job.compute.fp8) {
     require(job.compute.fp8->history_length > 0, "compute.fp8.history_length must be positive");
     require(job.compute.precision != Precision::kFloat32, "FP8 needs bf16 precision");
-    require(model.hidden % 16 == 0 && model.ffn % 16 == 0 && model.heads * model.head_dim % 16 == 0 &&
-                2 * model.kv_heads * model.head_dim % 16 == 0,
+    require(model.hidden % kFp8Multiple == 0 && model.ffn % kFp8Multiple == 0 &&
+                model.heads * model.head_dim % kFp8Multiple == 0 &&
+                2 * model.kv_heads * model.head_dim % kFp8Multiple == 0,
             "FP8 needs every linear layer's widths to be multiples of 16");
   }
   if (job.lora) {

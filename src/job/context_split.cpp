@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/numbers.h"
 #include "job/layout.h"
 
 namespace braise {
@@ -36,7 +37,7 @@ ContextShare share_context(const std::vector<int32_t>& document_lengths, int64_t
   const std::vector<Piece> pieces = cut(document_lengths, degree);
   std::vector<int64_t> counts(degree);
   for (const Piece& piece : pieces) counts[piece.rank] += piece.tokens.size();
-  const int64_t length = (std::ranges::max(counts) + multiple - 1) / multiple * multiple;
+  const int64_t length = round_up(std::ranges::max(counts), multiple);
 
   ContextShare share;
   const auto add_document = [&](int64_t queries, int64_t keys) {

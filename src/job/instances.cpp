@@ -4,6 +4,8 @@
 #include <array>
 #include <vector>
 
+#include "base/strings.h"
+
 namespace braise {
 namespace {
 
@@ -76,8 +78,7 @@ std::span<const Instance> accelerated_instances() {
 }
 
 std::optional<Instance> find_instance(std::string_view name) {
-  std::string plain(name);
-  for (char& letter : plain) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  std::string plain = lower_case(name);
   if (plain.starts_with("ml.")) plain.erase(0, 3);
   for (const Instance& instance : accelerated_instances()) {
     if (instance.name == plain) return instance;

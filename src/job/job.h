@@ -30,8 +30,8 @@ struct ModelSpec {
   std::string weights_fingerprint;  // Of their content, so that a run knows its start wherever that moves.
   // Every file here is copied into exports: tokenizer, chat template, generation_config.json. May be empty.
   std::string assets_dir;
-  Json config =
-      Json::object();  // The base of the exported config.json: the source's, with the tokenizer's ids.
+  // The base of the exported config.json: the source's, with the tokenizer's ids.
+  Json config = Json::object();
 };
 
 struct LoraSpec {
@@ -64,8 +64,8 @@ struct DataSpec {
   std::vector<std::string> train;  // Files, folders and globs.
   std::vector<std::string> validation;
   std::string tokenizer;  // "bytes" or a folder. Empty: none, so rows must be tokenized or synthetic.
-  std::map<std::string, std::string>
-      columns;  // "text", "prompt", "completion" or "messages" -> the user's name
+  // "text", "prompt", "completion", "messages" or "images" -> the user's name for it.
+  std::map<std::string, std::string> columns;
   int64_t row_length = 2048;
   bool packing = true;
   bool shuffle = true;
@@ -139,6 +139,9 @@ struct Schedule {
   int64_t constant_steps = 0;  // A tail at the minimum.
   int64_t decay_steps = 0;     // 0: as long as the run.
 };
+
+// Each width of an FP8 product, on each rank, is a multiple of this.
+inline constexpr int64_t kFp8Multiple = 16;
 
 struct Fp8Spec {
   int64_t history_length = 1024;

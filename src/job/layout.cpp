@@ -7,7 +7,6 @@ namespace braise {
 namespace {
 
 constexpr int64_t kMaxRanks = int64_t{1} << 20;
-constexpr int64_t kFp8Multiple = 16;
 
 // Why the model cannot be split this many ways, or "".
 std::string tensor_degree_fault(const Job& job, int64_t degree) {

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/numbers.h"
+
 namespace braise {
 namespace {
 
@@ -34,7 +36,7 @@ SaveInterval choose_save_interval(const SaveCost& cost, double node_failure_hour
 
 bool saves_before_the_end(const Job& job, int64_t step) {
   const auto comes_again = [&](int64_t period) {
-    return period > 0 && (job.max_steps == 0 || (step + period - 1) / period * period < job.max_steps);
+    return period > 0 && (job.max_steps == 0 || round_up(step, period) < job.max_steps);
   };
   const CheckpointSpec& policy = job.checkpoint;
   return comes_again(policy.every_steps) || policy.every_seconds > 0 || policy.node_failure_hours > 0 ||

@@ -47,8 +47,8 @@ class SaveTimer {
 
 struct RankedCheckpoint {
   int64_t step = 0;
-  std::optional<double>
-      value;  // Of the monitor. A checkpoint without one is kept only while it is the newest.
+  // Of the monitor. A checkpoint without one is kept only while it is the newest.
+  std::optional<double> value;
 };
 
 // The steps that are neither the newest, from which the run resumes, nor among the best `keep`.

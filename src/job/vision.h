@@ -14,9 +14,9 @@ struct TowerShape {
 
   int64_t patch_values;  // 3 x patch_size x patch_size
   int64_t tile_tokens;   // A class token, and the tile's patches.
-  int64_t
-      tile_padding;  // Inside the tower a tile is padded to a multiple of 8 tokens, which affect the others.
-  int64_t states;    // Of an image. It always has max_tiles tiles; the unused ones are blank.
+  // Inside the tower a tile is padded to a multiple of 8 tokens, which affect the others.
+  int64_t tile_padding;
+  int64_t states;         // Of an image. It always has max_tiles tiles; the unused ones are blank.
   int64_t padded_tokens;  // The same with the padding.
   int64_t output_width;   // The last layer's output, and that of each feature layer.
 };

@@ -10,7 +10,7 @@
 
 #include "base/error.h"
 #include "base/process.h"
-#include "recipe/node.h"
+#include "base/strings.h"
 
 namespace braise {
 namespace {
@@ -157,13 +157,6 @@ std::vector<std::string> option_words(const std::vector<std::string>& items) {
     }
   }
   return words;
-}
-
-std::string trimmed(std::string_view text) {
-  constexpr std::string_view kBlank = " \t\r\n";
-  const size_t start = text.find_first_not_of(kBlank);
-  if (start == std::string_view::npos) return "";
-  return std::string(text.substr(start, text.find_last_not_of(kBlank) + 1 - start));
 }
 
 }  // namespace braise

@@ -44,6 +44,4 @@ std::string shell_words(const std::vector<std::string>& words);
 // A user's list of a client's options, as words. An item such as "--shm-size 8g" is two.
 std::vector<std::string> option_words(const std::vector<std::string>& items);
 
-std::string trimmed(std::string_view text);
-
 }  // namespace braise

@@ -7,7 +7,9 @@
 
 #include "agent/folders.h"
 #include "agent/run_folder.h"
+#include "base/host.h"
 #include "base/process.h"
+#include "base/strings.h"
 #include "base/terminal.h"
 #include "launch/client.h"
 #include "launch/job_records.h"
@@ -20,12 +22,6 @@ namespace {
 
 constexpr const char* kLogFile = "log.out";
 constexpr int kSignalBase = 128;
-
-std::string host_name() {
-  std::array<char, HOST_NAME_MAX + 1> name{};
-  ::gethostname(name.data(), name.size() - 1);
-  return name.data();
-}
 
 // When the process started, which tells it from a later one with its number. "" if it has ended.
 std::string start_time(int64_t process) {

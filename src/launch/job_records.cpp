@@ -5,9 +5,9 @@
 #include <random>
 
 #include "agent/folders.h"
+#include "base/files.h"
 #include "base/strings.h"
 #include "base/terminal.h"
-#include "recipe/settings.h"
 
 namespace braise {
 namespace {

@@ -6,8 +6,8 @@
 
 #include "base/error.h"
 #include "base/hash.h"
+#include "base/strings.h"
 #include "base/terminal.h"
-#include "recipe/node.h"
 
 namespace braise {
 namespace {

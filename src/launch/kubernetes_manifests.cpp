@@ -4,8 +4,8 @@
 #include <csignal>
 
 #include "agent/node.h"
+#include "base/strings.h"
 #include "launch/kubectl.h"
-#include "recipe/node.h"
 
 namespace braise {
 namespace {

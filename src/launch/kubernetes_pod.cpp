@@ -5,6 +5,7 @@
 #include <fstream>
 
 #include "agent/node.h"
+#include "base/process.h"
 #include "launch/kubectl.h"
 
 namespace braise {
@@ -12,11 +13,6 @@ namespace {
 
 // Pre-emptions before the ranks start count too, so this is well above the usual cluster.max_retry.
 constexpr int64_t kFewestStartsAllowed = 10;
-
-std::string variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
 
 // Empty with no volume.
 fs::path results_folder(const Submission& submission) {
@@ -26,13 +22,15 @@ fs::path results_folder(const Submission& submission) {
 
 // It holds a byte for each start.
 fs::path tally_file(const Submission& submission) {
-  return results_folder(submission) / fmt::format(".starts-{}-{}", submission.id, variable("NODE_RANK"));
+  return results_folder(submission) /
+         fmt::format(".starts-{}-{}", submission.id, environment_variable("NODE_RANK"));
 }
 
 // A large model fills the node's own disk, for which the pod is evicted. A cache that the image has stays.
 void keep_downloads_in(const fs::path& folder) {
   std::error_code unreadable;
-  if (variable("XDG_CACHE_HOME").empty() && !fs::exists(variable("HOME") + "/.cache/huggingface", unreadable))
+  if (environment_variable("XDG_CACHE_HOME").empty() &&
+      !fs::exists(environment_variable("HOME") + "/.cache/huggingface", unreadable))
     ::setenv("HF_HOME", folder.lexically_normal().c_str(), 0);
 }
 

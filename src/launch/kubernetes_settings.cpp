@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <set>
 
+#include "base/strings.h"
 #include "launch/kubectl.h"
-#include "recipe/node.h"
 
 namespace braise {
 namespace {

@@ -4,13 +4,12 @@
 
 #include <set>
 
+#include "base/files.h"
 #include "base/strings.h"
 #include "launch/client.h"
 #include "launch/foreground.h"
 #include "launch/node_scripts.h"
 #include "launch/shared_folder.h"
-#include "recipe/node.h"
-#include "recipe/settings.h"
 
 namespace braise {
 namespace {

@@ -4,13 +4,13 @@
 #include <set>
 #include <thread>
 
+#include "base/strings.h"
 #include "base/terminal.h"
 #include "launch/client.h"
 #include "launch/job_records.h"
 #include "launch/sagemaker_container.h"
 #include "launch/sagemaker_request.h"
 #include "recipe/buckets.h"
-#include "recipe/node.h"
 #include "recipe/secrets.h"
 
 namespace braise {

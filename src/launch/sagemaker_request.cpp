@@ -6,7 +6,6 @@
 #include "job/opt_ml.h"
 #include "launch/sagemaker_container.h"
 #include "recipe/buckets.h"
-#include "recipe/node.h"
 #include "text/pattern.h"
 
 namespace braise {

@@ -8,6 +8,7 @@
 
 #include "agent/node.h"
 #include "base/process.h"
+#include "base/strings.h"
 #include "launch/client.h"
 
 namespace braise {

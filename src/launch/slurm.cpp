@@ -8,14 +8,13 @@
 #include <set>
 
 #include "agent/folders.h"
+#include "base/files.h"
 #include "base/process.h"
 #include "base/strings.h"
 #include "base/terminal.h"
 #include "launch/client.h"
 #include "launch/shared_folder.h"
 #include "launch/slurm_scripts.h"
-#include "recipe/node.h"
-#include "recipe/settings.h"
 
 namespace braise {
 namespace {

@@ -1,10 +1,10 @@
 #include "launch/slurm_scripts.h"
 
 #include "agent/node.h"
+#include "base/strings.h"
 #include "launch/client.h"
 #include "launch/node_scripts.h"
 #include "launch/shared_folder.h"
-#include "recipe/node.h"
 
 namespace braise {
 namespace {

@@ -2,7 +2,6 @@
 
 #include "base/strings.h"
 #include "launch/client.h"
-#include "recipe/node.h"
 
 namespace braise {
 namespace {

@@ -11,7 +11,7 @@
 #include "launch/job_records.h"
 #include "launch/node_scripts.h"
 #include "launch/sagemaker.h"
-#include "recipe/node.h"
+#include "recipe/yaml.h"
 
 namespace braise {
 namespace {

@@ -4,6 +4,7 @@
 
 #include <cstdlib>
 
+#include "base/numbers.h"
 #include "model/filing.h"
 
 namespace braise {
@@ -12,10 +13,6 @@ namespace {
 // Each weight starts on a boundary that suits the widest loads of any GEMM. The gaps hold zeros, which AdamW
 // keeps.
 constexpr int64_t kAlignment = 128;
-
-int64_t divide_up(int64_t value, int64_t divisor) {
-  return (value + divisor - 1) / divisor;
-}
 
 int64_t aligned(int64_t size, int64_t runs = 1) {
   return divide_up(size, kAlignment * runs) * kAlignment * runs;

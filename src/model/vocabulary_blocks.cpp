@@ -2,15 +2,12 @@
 
 #include <ATen/ATen.h>
 
+#include "base/numbers.h"
 #include "job/family.h"
 #include "job/logit_chunks.h"
 
 namespace braise {
 namespace {
-
-int64_t round_up(int64_t value, int64_t multiple) {
-  return (value + multiple - 1) / multiple * multiple;
-}
 
 // MicroBatch::positions on the host: a document's queries are its last positions.
 std::vector<int32_t> query_positions(const Documents& documents) {

@@ -16,23 +16,20 @@
 
 #include "base/activity.h"
 #include "base/error.h"
+#include "base/process.h"
 
 namespace braise {
 namespace {
 
-std::string variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : value;
-}
-
 // A rank may wait for all of a large save or export. Whoever reads the heartbeats can tell that from a hang,
 // and a clock cannot.
 std::chrono::minutes longest_wait() {
-  return variable("BRAISE_HEARTBEAT_SECONDS").empty() ? std::chrono::minutes(30) : std::chrono::weeks(1);
+  return environment_variable("BRAISE_HEARTBEAT_SECONDS").empty() ? std::chrono::minutes(30)
+                                                                  : std::chrono::weeks(1);
 }
 
 int64_t number_variable(const char* name, int64_t fallback) {
-  const std::string text = variable(name);
+  const std::string text = environment_variable(name);
   if (text.empty()) return fallback;
   int64_t value = 0;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
@@ -86,7 +83,7 @@ Group group_of(const c10::intrusive_ptr<Backend>& backend) {
 
 LaunchEnvironment LaunchEnvironment::read(int64_t expected_world) {
   const LaunchEnvironment launch{number_variable("RANK", 0), number_variable("LOCAL_RANK", 0),
-                                 number_variable("WORLD_SIZE", 1), variable("MASTER_ADDR"),
+                                 number_variable("WORLD_SIZE", 1), environment_variable("MASTER_ADDR"),
                                  number_variable("MASTER_PORT", 0)};
   if (launch.world != expected_world || launch.rank >= launch.world) {
     refuse(
@@ -112,18 +109,18 @@ Rendezvous::Rendezvous(const LaunchEnvironment& launch) : connection_(std::make_
   // socket.
   c10d::TCPStoreOptions options;
   options.port = static_cast<uint16_t>(launch.master_port);
-  options.isServer = launch.rank == 0 && variable("TORCHELASTIC_USE_AGENT_STORE") != "True";
+  options.isServer = launch.rank == 0 && environment_variable("TORCHELASTIC_USE_AGENT_STORE") != "True";
   options.waitWorkers = false;
   options.timeout = longest_wait();
   if (const int64_t socket = number_variable("BRAISE_STORE_FD", -1); options.isServer && socket >= 0) {
     options.masterListenFd = static_cast<int>(socket);
   }
-  const std::string interface = variable("GLOO_SOCKET_IFNAME");
+  const std::string interface = environment_variable("GLOO_SOCKET_IFNAME");
   connection_->network = interface.empty()
                              ? c10d::ProcessGroupGloo::createDeviceForHostname(address_towards(launch))
                              : c10d::ProcessGroupGloo::createDeviceForInterface(interface);
   connection_->store = c10::make_intrusive<c10d::TCPStore>(launch.master_address, options);
-  connection_->attempt = variable("TORCHELASTIC_RESTART_COUNT");
+  connection_->attempt = environment_variable("TORCHELASTIC_RESTART_COUNT");
 }
 
 Rendezvous::~Rendezvous() = default;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/numbers.h"
 #include "job/slices.h"
 
 namespace braise {
@@ -9,10 +10,6 @@ namespace {
 
 // Four bits a value, a byte for each 64 of them, and a float for each 256 of those.
 constexpr double kNf4BytesPerValue = 0.5 + 1.0 / 64 + 4.0 / (64 * 256);
-
-int64_t divide_up(int64_t value, int64_t divisor) {
-  return (value + divisor - 1) / divisor;
-}
 
 BlockSize measure_block(const UnitInfo& unit, const Job& job) {
   BlockSize block;

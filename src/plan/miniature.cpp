@@ -12,6 +12,7 @@ namespace {
 constexpr int64_t kHeadSize = 16;
 constexpr int64_t kSmallVocabulary = 272;  // The byte tokenizer's ids, up to a multiple of 16.
 constexpr int64_t kSteps = 4;
+constexpr int64_t kMostRanks = 8;
 
 void cap(int64_t& value, int64_t most) {
   value = std::min(value, most);
@@ -28,7 +29,7 @@ void shrink_layout(ParallelSpec& layout) {
   const int64_t others = layout.tensor * layout.context * layout.pipeline;
   const bool needs_four = has_replicas && layout.shard_degree > 1 && layout.context == 1;
   layout.nodes = 1;
-  layout.devices = std::min(kMostMiniatureRanks, others * (!has_data ? 1 : needs_four ? 4 : 2));
+  layout.devices = std::min(kMostRanks, others * (!has_data ? 1 : needs_four ? 4 : 2));
 }
 
 void shrink_tower(VisionTower& tower, Architecture& model) {
@@ -57,7 +58,7 @@ void shrink_model(Architecture& model, int64_t row_length, bool own_data) {
   model.head_dim = kHeadSize;
   model.hidden = model.heads * kHeadSize;
   model.ffn = large.ffn == 4 * large.hidden ? 4 * model.hidden : 2 * model.hidden;
-  cap(model.experts, 4);
+  if (model.experts > 2) model.experts = 4;  // Two ranks can divide them.
   cap(model.experts_per_token, 2);
   cap(model.sliding_window, row_length / 2);
   std::erase_if(model.full_attention_layers, [&](int64_t layer) { return layer >= model.layers; });

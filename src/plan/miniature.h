@@ -7,8 +7,6 @@
 
 namespace braise {
 
-inline constexpr int64_t kMostMiniatureRanks = 8;
-
 // The same family, method, schedule and kinds of parallelism, small enough for a few CPU processes. Its paths
 // and its data are still the job's.
 struct Miniature {

@@ -13,8 +13,8 @@ endforeach()
 file(CONFIGURE OUTPUT built_in_files.inc CONTENT "@built_in_files@" @ONLY)
 
 braise_library(recipe PCH core
-  SOURCES catalog.cpp cluster_spec.cpp defaults.cpp expert_spec.cpp habits.cpp interpolation.cpp key_table.cpp keys.cpp model_spec.cpp node.cpp not_yet.cpp overrides.cpp
-    parallel_spec.cpp recipe.cpp scalars.cpp schema.cpp secrets.cpp settings.cpp to_job.cpp to_workload.cpp value_parser.cpp vision_spec.cpp yaml.cpp
+  SOURCES catalog.cpp cluster_spec.cpp defaults.cpp expert_spec.cpp surroundings.cpp interpolation.cpp key_table.cpp keys.cpp lora_spec.cpp model_spec.cpp node.cpp unsupported.cpp overrides.cpp
+    parallel_spec.cpp recipe.cpp scalars.cpp key_reference.cpp secrets.cpp settings.cpp to_job.cpp to_workload.cpp value_parser.cpp vision_spec.cpp yaml.cpp
     corpora_spec.cpp dialect.cpp dialect_keys.cpp megatron_dialect.cpp neuron_recipe.cpp neuron_workload.cpp trainium_dialect.cpp
     buckets.cpp sagemaker_defaults.cpp
   USES braise_job braise_formats yaml-cpp::yaml-cpp)

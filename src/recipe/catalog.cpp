@@ -1,5 +1,6 @@
 #include "recipe/catalog.h"
 
+#include "base/strings.h"
 #include "job/tensors.h"
 #include "recipe/node.h"
 #include "recipe/recipe.h"
@@ -12,7 +13,7 @@ constexpr std::string_view kGroup = "recipes/";
 constexpr std::string_view kParts = "parts/";
 constexpr std::string_view kComment = "# ";
 
-std::optional<CatalogJob> describe_job(const std::string& name, std::string_view text) {
+std::optional<CatalogJob> catalog_job(const std::string& name, std::string_view text) {
   const Node file = parse_yaml(std::string(text), name);
   const Node* defaults = file.child("defaults");
   if (defaults == nullptr) return std::nullopt;
@@ -53,7 +54,7 @@ std::vector<CatalogEntry> search_catalog(std::string_view word) {
     const std::string_view first_line = text.substr(0, text.find('\n'));
     const std::string summary(first_line.starts_with(kComment) ? first_line.substr(kComment.size()) : "");
     if (lower_case(fmt::format("{} {}", name, summary)).find(lower_case(word)) == std::string::npos) continue;
-    entries.push_back({name, summary, describe_job(name, text)});
+    entries.push_back({name, summary, catalog_job(name, text)});
   }
   return entries;
 }

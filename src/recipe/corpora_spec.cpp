@@ -1,9 +1,10 @@
 #include "recipe/corpora_spec.h"
 
-#include <charconv>
 #include <cmath>
 
 #include "base/files.h"
+#include "base/numbers.h"
+#include "base/strings.h"
 
 namespace braise {
 namespace {
@@ -16,11 +17,7 @@ constexpr double kLargestWeight = 1e18;
 
 std::optional<double> as_number(const Json& value) {
   if (value.is_number()) return value.get<double>();
-  if (!value.is_string()) return std::nullopt;
-  const auto& text = value.get_ref<const std::string&>();
-  double number = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  return error == std::errc() && end == text.data() + text.size() ? std::optional(number) : std::nullopt;
+  return value.is_string() ? parse_number<double>(value.get<std::string>()) : std::nullopt;
 }
 
 bool is_weight(std::optional<double> number) {

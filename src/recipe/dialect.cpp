@@ -1,5 +1,6 @@
 #include "recipe/dialect.h"
 
+#include "base/strings.h"
 #include "recipe/settings.h"
 
 namespace braise {

@@ -4,6 +4,7 @@
 
 #include "base/files.h"
 #include "base/installation.h"
+#include "base/process.h"
 #include "base/strings.h"
 #include "recipe/value_parser.h"
 
@@ -46,11 +47,10 @@ void mark_resolved(Node& node, bool secret) {
 // The program is build/bin/braise in the checkout, which may have moved since it was built.
 std::string checkout_root() {
   if (const fs::path files = installed_files(); !files.empty()) return files;
-  const fs::path program = fs::read_symlink("/proc/self/exe");
-  for (fs::path folder = program.parent_path(); folder.has_relative_path(); folder = folder.parent_path()) {
+  for (fs::path folder = program_folder(); folder.has_relative_path(); folder = folder.parent_path()) {
     if (fs::exists(folder / "recipes" / "quickstart.yaml")) return folder.string();
   }
-  refuse("${{braise:root}} is Braise's checkout, and {} is not inside one", program.string());
+  refuse("${{braise:root}} is Braise's checkout, and {} is not inside one", program_folder().string());
 }
 
 Json arithmetic(const std::string& name, const Json& left, const Json& right) {

@@ -7,7 +7,6 @@
 #include "recipe/cluster_spec.h"
 #include "recipe/dialect.h"
 #include "recipe/node.h"
-#include "recipe/not_yet.h"
 #include "recipe/value_parser.h"
 
 namespace braise {
@@ -137,62 +136,6 @@ std::string describe_type(const Domain& domain) {
   return "a map";
 }
 
-constexpr std::string_view kReferenceHead = R"(# Recipe keys
-
-`braise config --keys` prints this page from the table that checks recipes. [Recipes](recipes.md) explains files and
-overrides. A key that is left out or null has its default. Each key is in one of three classes:
-
-- **honoured**: it does what its line says.
-- **no effect**: it is accepted, because upstream's recipes hold it, and cannot change the result.
-- **only ...**: any other value asks for something that Braise does not do, and is refused.
-
-Listed words may be in any letter case. Counts are at most 2,000,000,000.
-The keys of the section "Outside the recipe" are given as overrides. The last two sections add the keys of the other
-[dialects](dialects.md).
-)";
-
-struct ReferenceRow {
-  std::string path;
-  const Key* key;
-  std::string key_class;
-  std::string meaning;
-};
-
-struct ReferenceSection {
-  std::string title;
-  Dialect dialect;
-  std::vector<ReferenceRow> rows;
-};
-
-std::string class_of(const Key& key, const std::optional<std::string>& allowed) {
-  if (allowed) return "only " + (allowed->empty() ? "unset" : *allowed);
-  return key.effect == Effect::kHonoured ? "honoured" : "no effect";
-}
-
-std::vector<ReferenceSection> reference_sections() {
-  std::vector<ReferenceSection> sections;
-  for (const KeySection& section : key_sections()) {
-    sections.push_back({std::string(section.title), Dialect::kNative});
-    for (const Key& key : section.keys) {
-      const std::string path = fmt::format("{}{}", section.prefix, key.name);
-      sections.back().rows.push_back(
-          {path, &key, class_of(key, only_supported_values(path)), std::string(key.meaning)});
-    }
-  }
-  for (const Dialect dialect : {Dialect::kMegatron, Dialect::kTrainium}) {
-    sections.push_back({fmt::format("The {} dialect", dialect_name(dialect)), dialect});
-    for (const DialectKey& row : dialect_keys(dialect)) {
-      const std::string path = fmt::format("recipes.{}", row.key.name);
-      const Key* key = find_key(path, dialect);
-      sections.back().rows.push_back({path, key, class_of(*key, std::optional<std::string>(row.only)),
-                                      row.same_as.empty()
-                                          ? std::string(key->meaning)
-                                          : fmt::format("Another name for `{}`", row.same_as)});
-    }
-  }
-  return sections;
-}
-
 }  // namespace
 
 const Key* find_key(const std::string& path, Dialect dialect) {
@@ -241,36 +184,6 @@ std::string describe(const Domain& domain) {
     return describe_type(domain) + (words.empty() ? "" : fmt::format(", or {}", fmt::join(words, ", ")));
   }
   return fmt::format("{}{}", words.size() > 1 ? "one of " : "", fmt::join(words, ", "));
-}
-
-std::string key_reference() {
-  std::string page(kReferenceHead);
-  for (const ReferenceSection& section : reference_sections()) {
-    page += fmt::format("\n## {}\n\n| Key | Values | Default | Class | Meaning |\n|---|---|---|---|---|\n",
-                        section.title);
-    for (const auto& [path, key, key_class, meaning] : section.rows) {
-      page +=
-          fmt::format("| `{}` | {} | {} | {} | {} |\n", short_path(path), describe(key->domain),
-                      key->fallback.empty() ? "" : fmt::format("`{}`", key->fallback), key_class, meaning);
-    }
-  }
-  return page;
-}
-
-Json key_reference_json() {
-  constexpr std::array kModelTypes = {"hf", "megatron", "neuron-hf"};
-  Json keys = Json::array();
-  for (const ReferenceSection& section : reference_sections()) {
-    for (const auto& [path, key, key_class, meaning] : section.rows) {
-      keys.push_back({{"key", path},
-                      {"dialect", kModelTypes.at(static_cast<size_t>(section.dialect))},
-                      {"values", describe(key->domain)},
-                      {"default", default_value(*key)},
-                      {"class", key_class},
-                      {"meaning", meaning}});
-    }
-  }
-  return keys;
 }
 
 Json default_value(const Key& key) {

@@ -11,6 +11,9 @@
 // The one table of keys. Defaults, validation, suggestions and docs/keys.md all come from it.
 namespace braise {
 
+inline constexpr const char* kModelKey = "model.hf_model_name_or_path";
+inline constexpr const char* kTokenizerKey = "model.data.tokenizer_name";
+
 enum class Dialect { kNative, kMegatron, kTrainium };
 
 enum class Type {
@@ -38,7 +41,7 @@ struct Domain {
   bool open_maximum = false;
 };
 
-// Keys whose values are refused for now are listed in not_yet.cpp.
+// unsupported.cpp lists the values that a domain holds and Braise refuses.
 enum class Effect { kHonoured, kNone };
 
 struct Key {
@@ -73,9 +76,5 @@ Json default_value(const Key& key);
 
 // "a whole number, at least 1"
 std::string describe(const Domain& domain);
-
-// The table as docs/keys.md, and as a list of objects.
-std::string key_reference();
-Json key_reference_json();
 
 }  // namespace braise

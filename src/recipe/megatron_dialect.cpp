@@ -1,4 +1,5 @@
 #include "base/files.h"
+#include "base/numbers.h"
 #include "base/strings.h"
 #include "recipe/dialect.h"
 #include "recipe/settings.h"
@@ -6,8 +7,6 @@
 namespace braise {
 namespace {
 
-constexpr const char* kModelKey = "model.hf_model_name_or_path";
-constexpr const char* kTokenizerKey = "model.data.tokenizer_name";
 constexpr const char* kLibraryKey = "model.tokenizer.library";
 constexpr const char* kTypeKey = "model.tokenizer.type";
 constexpr const char* kVocabKey = "model.tokenizer.vocab_file";
@@ -207,11 +206,7 @@ void read_megatron_vocabulary(Settings& settings, Job& job) {
     }
     const std::string path = absolute_path(settings.text(key));
     if (!settings.has(key) || !settings.check_exists(key, settings.text(key))) return;
-    try {
-      size = by_pieces ? count_pieces(path) : count_tokens(path);
-    } catch (const InputError& error) {
-      return settings.reject(key, "cannot be used: {}", error.what());
-    }
+    if (!settings.attempt(key, [&] { size = by_pieces ? count_pieces(path) : count_tokens(path); })) return;
     if (by_pieces) {
       settings.warn(
           key, "has no tokenizer.json beside it, so only its size is used, and exports have no tokenizer");
@@ -219,7 +214,7 @@ void read_megatron_vocabulary(Settings& settings, Job& job) {
   }
   if (settings.has("model.vocab_size")) return;
   const int64_t multiple = settings.integer("model.make_vocab_size_divisible_by");
-  job.model.architecture.vocab = (size + multiple - 1) / multiple * multiple;
+  job.model.architecture.vocab = round_up(size, multiple);
 }
 
 }  // namespace braise

@@ -5,19 +5,17 @@
 #include "formats/image_settings.h"
 #include "formats/model_folder.h"
 #include "job/family.h"
+#include "recipe/lora_spec.h"
 #include "recipe/secrets.h"
 #include "recipe/vision_spec.h"
 
 namespace braise {
 namespace {
 
-constexpr const char* kModelKey = "model.hf_model_name_or_path";
-constexpr const char* kTokenizerKey = "model.data.tokenizer_name";
 constexpr const char* kFamilyKey = "model.model_type";
 constexpr const char* kPositionsKey = "model.max_position_embeddings";
 constexpr const char* kRowKey = "model.max_context_width";
 constexpr int64_t kByteTokens = 259;
-constexpr int64_t kFp8Multiple = 16;
 
 struct Dimension {
   const char* key;
@@ -43,23 +41,6 @@ std::string access_token(const Settings& settings) {
 
 std::string expand_home(const std::string& name) {
   return name.starts_with('~') ? absolute_path(name) : name;
-}
-
-// Runs a step that reads what `key` names. False if it was refused, which then joins the other problems.
-bool attempt(Settings& settings, const std::string& key, const std::function<void()>& step) {
-  try {
-    step();
-    return true;
-  } catch (const InputError& error) {
-    settings.reject(key, "cannot be used: {}", error.what());
-    return false;
-  }
-}
-
-void refuse_run_folder(const fs::path& folder, const char* wanted_file, const char* link) {
-  std::error_code absent;
-  if (fs::exists(folder / wanted_file, absent) || !fs::exists(folder / "job.json", absent)) return;
-  refuse("it is a run's folder; name {}", (folder / link).string());
 }
 
 bool may_fetch(Settings& settings, const std::string& name) {
@@ -93,7 +74,7 @@ std::optional<std::string> find_tokenizer(Settings& settings, const ModelSource&
   if (name == "bytes") return name;
   if (!name.empty()) {
     const auto fetch = [&] { name = source.tokenizer_folder(name, access_token(settings)); };
-    if (may_fetch(settings, name) && attempt(settings, kTokenizerKey, fetch)) return name;
+    if (may_fetch(settings, name) && settings.attempt(kTokenizerKey, fetch)) return name;
     return std::nullopt;
   }
   if (!model_folder.empty()) return fs::exists(model_folder / "tokenizer.json") ? model_folder.string() : "";
@@ -139,17 +120,24 @@ const Family* named_family(Settings& settings) {
   return family;
 }
 
-// Upstream has had three names for it.
+// Upstream has had three names for it. The first that is set wins.
+constexpr const char* kWindowKeys[] = {"model.sliding_window", "model.mistral_sliding_window",
+                                       "model.mixtral_sliding_window"};
+
 const char* window_key(const Settings& settings) {
-  for (const char* key : {"model.mistral_sliding_window", "model.mixtral_sliding_window"}) {
-    if (settings.has(key) && !settings.has("model.sliding_window")) return key;
+  for (const char* key : kWindowKeys) {
+    if (settings.has(key)) return key;
   }
-  return "model.sliding_window";
+  return kWindowKeys[0];
 }
 
 // The keys that only some families have a use for. check_architecture() refuses them for the others.
 void apply_variant(Settings& settings, Architecture& model) {
   if (settings.has(window_key(settings))) model.sliding_window = settings.integer(window_key(settings));
+  for (const char* key : kWindowKeys) {
+    if (settings.has(key) && settings.integer(key) != model.sliding_window)
+      settings.warn(key, "is not used: {} ({}) wins", window_key(settings), model.sliding_window);
+  }
   std::erase_if(model.full_attention_layers,
                 [&](int64_t layer) { return layer >= model.layers || model.sliding_window == 0; });
   if (settings.has("model.num_experts_per_tok") && model.experts > 0) {
@@ -285,66 +273,6 @@ void check_size_is_given(Settings& settings, const Architecture& usual) {
   }
 }
 
-std::vector<std::string> all_target_names() {
-  std::vector<std::string> names;
-  for (const Family* family : families()) {
-    for (const std::string& name : lora_target_names(default_architecture(family->name))) {
-      if (std::ranges::count(names, name) == 0) names.push_back(name);
-    }
-  }
-  return names;
-}
-
-// Of `targets`, those that the recipe wants.
-std::vector<std::string> lora_targets(Settings& settings, std::vector<std::string> targets) {
-  const char* key = "model.peft.target_modules";
-  const std::vector<std::string> wanted = settings.texts(key);
-  if (wanted.empty() || wanted == std::vector<std::string>{"all-linear"}) return targets;
-  for (const std::string& name : wanted) {
-    if (std::ranges::count(targets, name) > 0) continue;
-    const std::string nearest = nearest_word(name.substr(0, 100), targets);
-    settings.problems().add("{} names {}, which LoRA cannot adapt; {}the modules are {}", settings.where(key),
-                            name, nearest.empty() ? "" : fmt::format("did you mean {}? ", nearest),
-                            fmt::join(targets, ", "));
-  }
-  // In the model's order, so that the order in the recipe does not change the run.
-  std::erase_if(targets, [&](const std::string& name) { return std::ranges::count(wanted, name) == 0; });
-  return targets;
-}
-
-// Only the recipe's own values: fit_lora() does what needs the model.
-std::optional<LoraSpec> read_lora(Settings& settings) {
-  const char* start_key = "model.peft.initial_adapter";
-  if (!settings.has("model.peft.peft_type")) {
-    if (settings.is_wrong("model.peft.peft_type")) return std::nullopt;
-    if (settings.has(start_key)) settings.reject(start_key, "needs model.peft.peft_type=lora or qlora_4bit");
-    const auto is_set = [&](const std::string& name) { return settings.has("model.peft." + name); };
-    if (std::ranges::any_of(std::array{"rank", "alpha", "dropout", "target_modules"}, is_set)) {
-      settings.warn("model.peft.peft_type",
-                    "is not set, so every weight trains and the other peft keys are not used");
-    }
-    return std::nullopt;
-  }
-  return LoraSpec{.rank = settings.integer("model.peft.rank"),
-                  .alpha = settings.number("model.peft.alpha"),
-                  .dropout = settings.number("model.peft.dropout"),
-                  .quantize_base = settings.text("model.peft.peft_type") == "qlora_4bit",
-                  .initial_adapter = absolute_path(settings.text(start_key))};
-}
-
-void fit_lora(Settings& settings, const Architecture& model, LoraSpec& lora) {
-  const char* start_key = "model.peft.initial_adapter";
-  lora.targets = lora_targets(settings, lora_target_names(model));
-  if (lora.initial_adapter.empty() || settings.is_wrong(start_key)) return;
-  attempt(settings, start_key, [&] {
-    refuse_run_folder(lora.initial_adapter, "adapter_config.json", "adapter");
-    const LoraSpec stored = read_adapter_config(lora.initial_adapter, model);
-    if (!settings.has("model.peft.rank")) lora.rank = stored.rank;
-    if (!settings.has("model.peft.alpha")) lora.alpha = stored.alpha;
-    if (!settings.has("model.peft.target_modules")) lora.targets = stored.targets;
-  });
-}
-
 bool wants_weights(const Settings& settings) {
   if (settings.has("model.do_finetune")) return settings.flag("model.do_finetune");
   return settings.has(kModelKey) || settings.is_wrong(kModelKey);
@@ -396,7 +324,7 @@ std::optional<Architecture> read_base(Settings& settings, const ModelSource& sou
       base = architecture_from_config(job.model.config, (folder / "config.json").string());
       read_image_settings(folder, base);
     };
-    if (!may_fetch(settings, name) || !attempt(settings, kModelKey, fetch)) return std::nullopt;
+    if (!may_fetch(settings, name) || !settings.attempt(kModelKey, fetch)) return std::nullopt;
     // Upstream's vision recipes say llama_v3.
     if (settings.has(kFamilyKey) && family->name != base.family && base.family != "mllama") {
       settings.warn(kFamilyKey, "is not used: the config.json of {} makes it a {} model", job.model.source,
@@ -408,7 +336,7 @@ std::optional<Architecture> read_base(Settings& settings, const ModelSource& sou
   if (tokenizer && !folder.empty() && wants_weights(settings))
     compare_tokenizers(settings, *tokenizer, folder);
   if (folder.empty() && !settings.has("model.vocab_size") && !job.data.tokenizer.empty()) {
-    attempt(settings, kTokenizerKey, [&] {
+    settings.attempt(kTokenizerKey, [&] {
       base.vocab = job.data.tokenizer == "bytes" ? kByteTokens : tokenizer_size(job.data.tokenizer);
     });
   }
@@ -454,8 +382,7 @@ bool read_model(Settings& settings, const ModelSource& source, Job& job) {
                      (!has_weights || compare_with_checkpoint(settings, model, *base));
   fit_positions(settings, known && has_weights, job);
   if (!known || !check_dimensions(settings, model)) {
-    // Without the model, a name that no family has is still a mistake.
-    if (job.lora) lora_targets(settings, base ? lora_target_names(*base) : all_target_names());
+    if (job.lora) check_lora_targets(settings, base);
     return false;
   }
   if (job.lora) fit_lora(settings, model, *job.lora);
@@ -470,7 +397,7 @@ bool read_model(Settings& settings, const ModelSource& source, Job& job) {
 
 void fetch_weights(Settings& settings, const ModelSource& source, Job& job) {
   if (!settings.problems().empty() || !wants_weights(settings) || settings.inputs_may_be_unnamed) return;
-  attempt(settings, kModelKey, [&] {
+  settings.attempt(kModelKey, [&] {
     job.model.weights_dir = source.model_folder(expand_home(job.model.source), access_token(settings), true);
   });
 }

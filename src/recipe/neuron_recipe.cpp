@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "base/strings.h"
 #include "recipe/dialect.h"
 
 namespace braise {

@@ -4,6 +4,7 @@
 #include "recipe/neuron_recipe.h"
 #include "recipe/to_job.h"
 #include "recipe/to_workload.h"
+#include "recipe/yaml.h"
 
 namespace braise {
 namespace {

@@ -1,9 +1,10 @@
 #include "recipe/node.h"
 
-#include <charconv>
 #include <cmath>
 
 #include "base/error.h"
+#include "base/numbers.h"
+#include "base/strings.h"
 
 namespace braise {
 namespace {
@@ -81,9 +82,7 @@ Json Node::to_json() const {
 
 const Node* Node::child(std::string_view name) const {
   if (is_list()) {
-    int64_t index = 0;
-    const auto [end, error] = std::from_chars(name.begin(), name.end(), index);
-    if (error != std::errc() || end != name.end()) return nullptr;
+    int64_t index = parse_number<int64_t>(name).value_or(std::ssize(children));
     if (index < 0) index += std::ssize(children);
     return index >= 0 && index < std::ssize(children) ? &children[index] : nullptr;
   }
@@ -125,6 +124,20 @@ void Node::erase(std::string_view name) {
   if (const Node* found = child(name)) children.erase(children.begin() + (found - children.data()));
 }
 
+bool is_unset(const Node* node) {
+  return node == nullptr || node->is_null() || (node->is_text() && node->text().empty());
+}
+
+void put(Node& root, const std::string& path, Node value) {
+  Node* node = &root;
+  for (const std::string& name : split(path, '.')) {
+    if (node->is_null()) node->assign(Node::map(value.origin));
+    if (!node->is_map()) return;
+    node = node->child(name) != nullptr ? node->child(name) : &node->set(name, {});
+  }
+  node->assign(std::move(value));
+}
+
 Extent measure(const Node& node) {
   Extent extent{.values = 1, .bytes = node.key.size() + (node.is_text() ? node.text().size() : 0)};
   for (const Node& item : node.children) {
@@ -157,24 +170,8 @@ void merge(const Node& root, Node& target, Node source, const std::string& path)
   }
 }
 
-std::vector<std::string> split(std::string_view text, char separator) {
-  std::vector<std::string> parts;
-  for (size_t start = 0; !text.empty() && start <= text.size();) {
-    const size_t end = std::min(text.find(separator, start), text.size());
-    parts.emplace_back(text.substr(start, end - start));
-    start = end + 1;
-  }
-  return parts;
-}
-
 std::string join_path(const std::string& parent, const std::string& name, char separator) {
   return parent.empty() || name.empty() ? parent + name : parent + separator + name;
-}
-
-std::string lower_case(std::string_view text) {
-  std::string lower(text);
-  for (char& letter : lower) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  return lower;
 }
 
 std::string short_path(const std::string& path) {

@@ -56,6 +56,12 @@ struct Node {
   void erase(std::string_view name);
 };
 
+// Null, "" or absent.
+bool is_unset(const Node* node);
+
+// Sets the value at a dotted path, making maps on the way. Does nothing where another value is in the way.
+void put(Node& root, const std::string& path, Node value);
+
 struct Extent {
   size_t values = 0;
   size_t bytes = 0;
@@ -68,9 +74,7 @@ Extent measure(const Node& node);
 // in `root`.
 void merge(const Node& root, Node& target, Node source, const std::string& path);
 
-std::vector<std::string> split(std::string_view text, char separator);
 std::string join_path(const std::string& parent, const std::string& name, char separator = '.');
-std::string lower_case(std::string_view text);
 
 // A path as users type it, without the optional "recipes.".
 std::string short_path(const std::string& path);

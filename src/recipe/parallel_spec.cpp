@@ -1,6 +1,6 @@
 #include "recipe/parallel_spec.h"
 
-#include "base/files.h"
+#include "base/host.h"
 #include "job/layout.h"
 
 namespace braise {
@@ -15,24 +15,6 @@ int64_t read_devices(const Settings& settings) {
 }
 
 }  // namespace
-
-// This program does not load CUDA, so it counts the driver's device files.
-int64_t visible_gpus() {
-  constexpr std::string_view kPrefix = "nvidia";
-  int64_t count = 0;
-  std::error_code unreadable;
-  for (const auto& entry : fs::directory_iterator("/dev", unreadable)) {
-    const std::string name = entry.path().filename().string();
-    if (name.starts_with(kPrefix) && name.size() > kPrefix.size() &&
-        name.find_first_not_of("0123456789", kPrefix.size()) == std::string::npos) {
-      ++count;
-    }
-  }
-  const char* listed = std::getenv("CUDA_VISIBLE_DEVICES");
-  if (listed == nullptr) return count;
-  const std::vector<std::string> names = split(listed, ',');
-  return std::min<int64_t>(count, std::ranges::find(names, "-1") - names.begin());
-}
 
 ParallelSpec read_parallel(Settings& settings) {
   ParallelSpec layout{.nodes = settings.integer("trainer.num_nodes"),

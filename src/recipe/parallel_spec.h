@@ -5,9 +5,6 @@
 
 namespace braise {
 
-// On this machine, within CUDA_VISIBLE_DEVICES.
-int64_t visible_gpus();
-
 // The layout that the recipe asks for. It may still be impossible: see check_parallel().
 ParallelSpec read_parallel(Settings& settings);
 

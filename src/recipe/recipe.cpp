@@ -3,11 +3,12 @@
 #include "recipe/buckets.h"
 #include "recipe/defaults.h"
 #include "recipe/dialect.h"
-#include "recipe/habits.h"
 #include "recipe/interpolation.h"
 #include "recipe/keys.h"
 #include "recipe/neuron_workload.h"
 #include "recipe/overrides.h"
+#include "recipe/sagemaker_defaults.h"
+#include "recipe/surroundings.h"
 #include "recipe/to_job.h"
 #include "recipe/to_workload.h"
 
@@ -55,7 +56,7 @@ class Composition {
   void prepare_for_launch(std::vector<std::string>& notes) {
     adopt_other_spellings(tree_, chosen_cluster_);
     fill_from_surroundings(notes);
-    apply_cluster_defaults(tree_, cluster_type());
+    if (cluster_type() == "sm_jobs") apply_sagemaker_defaults(tree_);
   }
 
   // As Hydra would give it.
@@ -306,8 +307,9 @@ LoadedJob load_job(const std::vector<std::string>& arguments, const ModelSource&
     }
     Node tree = composition.resolved_with_defaults(plain);
     loaded.configuration = composition.secrets.masked_json(found_again_below.empty() ? plain : tree);
-    if (expected_cluster_type(tree, "local") != "local") settle_devices(tree);
-    if (expected_cluster_type(tree, "local") != "local") {
+    const bool on_cluster = expected_cluster_type(tree, "local") != "local";
+    if (on_cluster || (purpose == Purpose::kPlan && is_written_for_instances(tree))) settle_devices(tree);
+    if (on_cluster) {
       Node with_placeholders = tree;
       loaded.workload.needs = stand_in_for_unfetched_addresses(with_placeholders, is_for_neuron(tree));
       if (purpose == Purpose::kDryRun) tree = std::move(with_placeholders);

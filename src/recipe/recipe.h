@@ -21,8 +21,8 @@ struct ModelSource {
 };
 
 struct LoadedJob {
-  Job job;  // All but model.assets_dir, the tokenizer's ids in model.config, and what preparing the data
-            // adds.
+  // All but model.assets_dir, the tokenizer's ids in model.config, and what preparing the data adds.
+  Job job;
   Json configuration;                 // As compose_configuration() gives it.
   std::vector<std::string> warnings;  // For the user to read before the run starts.
   std::string results_dir;            // base_results_dir, absolute.
@@ -67,7 +67,5 @@ LoadedJob load_frozen_job(const Json& configuration, const ModelSource& source);
 
 // Only what says where a job would run. No recipe need be named.
 ClusterWorkload load_cluster(const std::vector<std::string>& arguments);
-
-std::string to_yaml(const Json& configuration);
 
 }  // namespace braise

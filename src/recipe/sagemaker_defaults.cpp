@@ -2,7 +2,6 @@
 
 #include "base/error.h"
 #include "job/opt_ml.h"
-#include "recipe/habits.h"
 
 namespace braise {
 namespace {

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "base/error.h"
+#include "base/strings.h"
 #include "recipe/node.h"
 
 namespace braise {
@@ -11,10 +12,6 @@ namespace {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr double kNotANumber = std::numeric_limits<double>::quiet_NaN();
-
-bool one_of(std::string_view word, std::initializer_list<std::string_view> words) {
-  return std::ranges::find(words, word) != words.end();
-}
 
 bool made_of(std::string_view word, std::string_view letters) {
   return word.find_first_not_of(letters) == std::string_view::npos;
@@ -106,13 +103,13 @@ Json base_sixty(const Decimal& number, int sign) {
 }  // namespace
 
 Json yaml_scalar(std::string_view word) {
-  if (one_of(word, {"", "~", "null", "Null", "NULL"})) return nullptr;
-  if (one_of(word, {"true", "True", "TRUE", "yes", "Yes", "YES", "on", "On", "ON"})) return true;
-  if (one_of(word, {"false", "False", "FALSE", "no", "No", "NO", "off", "Off", "OFF"})) return false;
-  if (one_of(word, {".nan", ".NaN", ".NAN"})) return kNotANumber;
+  if (is_among(word, {"", "~", "null", "Null", "NULL"})) return nullptr;
+  if (is_among(word, {"true", "True", "TRUE", "yes", "Yes", "YES", "on", "On", "ON"})) return true;
+  if (is_among(word, {"false", "False", "FALSE", "no", "No", "NO", "off", "Off", "OFF"})) return false;
+  if (is_among(word, {".nan", ".NaN", ".NAN"})) return kNotANumber;
   const int sign = word[0] == '-' ? -1 : 1;
   const std::string_view body = without_sign(word);
-  if (one_of(body, {".inf", ".Inf", ".INF"})) return sign * kInfinity;
+  if (is_among(body, {".inf", ".Inf", ".INF"})) return sign * kInfinity;
   const auto in_base = [&](std::string_view prefix, std::string_view letters) {
     return body.starts_with(prefix) && !made_of(body.substr(prefix.size()), "_") &&
            made_of(body.substr(prefix.size()), letters);

@@ -239,6 +239,16 @@ bool Settings::check_exists(const std::string& key, const std::string& written) 
   return false;
 }
 
+bool Settings::attempt(const std::string& key, const std::function<void()>& step) {
+  try {
+    step();
+    return true;
+  } catch (const InputError& error) {
+    reject(key, "cannot be used: {}", error.what());
+    return false;
+  }
+}
+
 std::string Settings::in_own_words(std::string message) const {
   const auto is_letter = [&](size_t at) {
     return at < message.size() &&
@@ -295,24 +305,6 @@ void Settings::replace(const std::string& key, const Json& value) {
   } else {
     fall_back(key, value);
   }
-}
-
-std::string absolute_path(const std::string& path) {
-  if (path.empty()) return path;
-  const char* home = std::getenv("HOME");
-  const bool at_home = home != nullptr && (path == "~" || path.starts_with("~/"));
-  fs::path result;
-  for (const fs::path& part : fs::absolute(at_home ? home + path.substr(1) : path)) {
-    if (part == "..") {
-      // The parent of a link is its target's parent.
-      std::error_code absent;
-      const fs::path target = fs::is_symlink(result, absent) ? fs::canonical(result, absent) : fs::path();
-      result = (target.empty() ? result : target).parent_path();
-    } else if (part != "." && !part.empty()) {
-      result /= part;
-    }
-  }
-  return result.string();
 }
 
 }  // namespace braise

@@ -1,11 +1,13 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <set>
 #include <string>
 #include <vector>
 
 #include "base/error.h"
+#include "base/files.h"
 #include "recipe/keys.h"
 #include "recipe/node.h"
 
@@ -49,6 +51,9 @@ class Settings {
   // For a message that names keys itself: it gets the origin of the first of `keys` that it names and that is
   // set.
   void reject_first_named(const std::vector<std::string>& keys, const std::string& message);
+
+  // Runs a step that reads what `key` names. False if it was refused, which then joins the other problems.
+  bool attempt(const std::string& key, const std::function<void()>& step);
 
   Problems& problems() { return problems_; }
   const Node& root() const { return root_; }
@@ -102,8 +107,5 @@ class Settings {
   std::map<std::string, std::string> spellings_;  // A native key -> the dialect's name for it.
   std::map<std::string, Node> derived_;
 };
-
-// An absolute path, with a leading ~ replaced by the home folder. Empty stays empty.
-std::string absolute_path(const std::string& path);
 
 }  // namespace braise

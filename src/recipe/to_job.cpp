@@ -1,17 +1,18 @@
 #include "recipe/to_job.h"
 
 #include <array>
-#include <charconv>
 #include <cmath>
 
 #include "base/files.h"
+#include "base/numbers.h"
+#include "base/strings.h"
 #include "recipe/buckets.h"
 #include "recipe/corpora_spec.h"
 #include "recipe/dialect.h"
 #include "recipe/expert_spec.h"
 #include "recipe/model_spec.h"
-#include "recipe/not_yet.h"
 #include "recipe/parallel_spec.h"
+#include "recipe/unsupported.h"
 
 namespace braise {
 namespace {
@@ -39,10 +40,8 @@ double read_duration(Settings& settings, const std::string& key) {
   bool readable = parts.size() == 1 || parts.size() == 3 || parts.size() == 4;
   double seconds = 0;
   for (size_t index = 0; readable && index < parts.size(); ++index) {
-    const char* end = parts[index].data() + parts[index].size();
-    double count = 0;
-    const auto [stop, error] = std::from_chars(parts[index].data(), end, count);
-    readable = error == std::errc() && stop == end && count >= 0 && std::isfinite(count);
+    const double count = parse_number<double>(parts[index]).value_or(-1);
+    readable = count >= 0 && std::isfinite(count);
     seconds += count * kUnits[kUnits.size() - parts.size() + index];
   }
   if (!readable || seconds <= 0) {

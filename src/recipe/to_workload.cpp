@@ -3,17 +3,16 @@
 #include <charconv>
 
 #include "base/files.h"
+#include "base/host.h"
+#include "base/numbers.h"
 #include "base/strings.h"
 #include "recipe/buckets.h"
-#include "recipe/habits.h"
 #include "recipe/parallel_spec.h"
+#include "recipe/surroundings.h"
 #include "recipe/to_job.h"
 
 namespace braise {
 namespace {
-
-constexpr const char* kModelKey = "model.hf_model_name_or_path";
-constexpr const char* kTokenizerKey = "model.data.tokenizer_name";
 
 struct PathKey {
   const char* key;
@@ -266,6 +265,14 @@ bool is_turned_off(const Settings& settings, const std::string& key) {
          settings.node(key)->origin.starts_with("override ");
 }
 
+bool is_written_for_instances(const Node& resolved_root) {
+  const Node* instance = resolved_root.child("instance_type");
+  const Node* nodes = resolved_root.find("recipes.trainer.num_nodes");
+  return !is_unset(resolved_root.find("recipes.run.instance_type")) ||
+         (instance != nullptr && instance->origin.starts_with("override ")) ||
+         (!is_unset(nodes) && parse_number<double>(python_text(nodes->scalar)) > 1);
+}
+
 void settle_devices(Node& resolved_root) {
   Node* devices = resolved_root.find("recipes.trainer.devices");
   if (devices == nullptr || lower_case(python_text(devices->scalar)) != "auto") return;
@@ -353,14 +360,12 @@ void describe_plan(Settings& settings, LoadedJob& loaded) {
   loaded.meant_instance = loaded.workload.cluster.instance;
   if (loaded.workload.cluster.type != "local") return;
   const Instance instance = read_instance(settings);
-  const Node* written = settings.node("instance_type");
-  const bool named = !is_unset(settings.node("run.instance_type")) ||
-                     (written != nullptr && written->origin.starts_with("override "));
   // Upstream's files name no instance, but one that fills a GPU node is not meant for a laptop.
   const bool wants_gpus =
       job.compute.accelerator == Accelerator::kGpu || job.parallel.devices == instance.processes();
-  if (named || job.parallel.nodes > 1 || (wants_gpus && visible_gpus() == 0))
-    loaded.meant_instance = instance;
+  if (!is_written_for_instances(settings.root()) && (!wants_gpus || visible_gpus() > 0)) return;
+  loaded.meant_instance = instance;
+  if (instance.chip == Chip::kGpu) check_instance(settings, job, instance);
 }
 
 void describe_job(Settings& settings, LoadedJob& loaded) {

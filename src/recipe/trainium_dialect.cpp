@@ -1,15 +1,14 @@
 #include <numeric>
 
 #include "base/files.h"
+#include "base/host.h"
 #include "job/instances.h"
 #include "recipe/dialect.h"
-#include "recipe/parallel_spec.h"
 #include "recipe/settings.h"
 
 namespace braise {
 namespace {
 
-constexpr const char* kModelKey = "model.hf_model_name_or_path";
 constexpr const char* kConfigKey = "model.model_config";
 constexpr const char* kResumeKey = "exp_manager.resume_from_checkpoint";
 constexpr const char* kTensorKey = "model.tensor_model_parallel_degree";
@@ -49,7 +48,7 @@ void read_model_config(Settings& settings) {
   }
   Json config = settings.value(kConfigKey);
   std::string origin = "it";
-  try {
+  settings.attempt(kConfigKey, [&] {
     if (config.is_string()) {
       origin = absolute_path(config.get<std::string>());
       if (!settings.check_exists(kConfigKey, config)) return;
@@ -60,9 +59,7 @@ void read_model_config(Settings& settings) {
     if (model.family != "llama" || model.qkv_bias || model.attention_out_bias || model.mlp_bias)
       refuse("{} does not describe a Llama without biases, which is this dialect's model", origin);
     take_dimensions(settings, model);
-  } catch (const InputError& error) {
-    settings.reject(kConfigKey, "cannot be used: {}", error.what());
-  }
+  });
 }
 
 void translate_starting_point(Settings& settings) {

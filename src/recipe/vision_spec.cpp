@@ -9,7 +9,6 @@ namespace braise {
 namespace {
 
 constexpr const char* kSwitchKey = "model.multi_modal";
-constexpr const char* kModelKey = "model.hf_model_name_or_path";
 
 constexpr std::pair<const char*, int64_t VisionTower::*> kTowerKeys[] = {
     {"model.vision.hidden_size", &VisionTower::hidden},
@@ -32,7 +31,7 @@ std::vector<int64_t> scaled_feature_layers(const VisionTower& base, int64_t laye
   return scaled;
 }
 
-void refuse_tower_keys(Settings& settings) {
+void reject_tower_keys(Settings& settings) {
   if (settings.flag(kSwitchKey)) {
     settings.reject(
         kSwitchKey,
@@ -52,7 +51,7 @@ Architecture usual_vision_model() {
 }
 
 void apply_vision_keys(Settings& settings, const Architecture& base, bool has_weights, Architecture& model) {
-  if (!base.vision || !model.vision) return refuse_tower_keys(settings);
+  if (!base.vision || !model.vision) return reject_tower_keys(settings);
   if (settings.has(kSwitchKey) && !settings.flag(kSwitchKey)) {
     settings.reject(
         kSwitchKey,

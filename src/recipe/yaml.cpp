@@ -9,7 +9,6 @@
 
 #include "base/error.h"
 #include "base/strings.h"
-#include "recipe/recipe.h"
 #include "recipe/scalars.h"
 
 namespace braise {

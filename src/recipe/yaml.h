@@ -10,4 +10,7 @@ namespace braise {
 // broken YAML, duplicate keys and whatever passes a limit, by line.
 Node parse_yaml(const std::string& text, const std::string& file);
 
+// Text that reads back as the same configuration, here and in OmegaConf.
+std::string to_yaml(const Json& configuration);
+
 }  // namespace braise

@@ -5,6 +5,7 @@
 #include "agent/lock.h"
 #include "base/error.h"
 #include "base/hash.h"
+#include "base/host.h"
 #include "base/terminal.h"
 
 namespace braise {

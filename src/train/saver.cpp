@@ -1,7 +1,7 @@
 #include "train/saver.h"
 
 #include "base/activity.h"
-#include "base/host_memory.h"
+#include "base/host.h"
 #include "train/events.h"
 
 namespace braise {

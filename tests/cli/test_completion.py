@@ -24,6 +24,7 @@ def test_the_schema_takes_real_recipes_and_finds_mistakes(braise, test_data):
     assert len(upstream) == 47
     for path in [*upstream, ROOT / "recipes/quickstart.yaml", *ROOT.glob("recipes/fine-tuning/*.yaml")]:
         validator.validate(OmegaConf.to_container(OmegaConf.load(path)))
+    validator.validate({"run": {"model_type": "megatron"}, "model": {"num_layers": 2}})
     for mistake in (
         "model.optim.lrr=1",
         "trainer.max_steps=many",

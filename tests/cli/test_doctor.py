@@ -38,13 +38,24 @@ def test_a_missing_client_is_a_problem(braise, cluster):
     assert any(client in what and level == "problem" for what, level in levels(report).items())
 
 
-def test_an_efa_host_that_would_fall_back_to_sockets_is_told_so():
+@pytest.mark.parametrize("gpu", [True, False])
+def test_an_efa_host_is_told_of_sockets_only_if_it_has_a_gpu(tmp_path, gpu):
     need_namespaces()
     device = "/sys/class/infiniband_verbs/uverbs0/device"
     script = f"mount -t tmpfs imitation /sys/class && mkdir -p {device} && ln -s efa {device}/driver"
-    script += ' && "$0" doctor'
+    (tmp_path / "dev").mkdir()
+    for name in ("null", "urandom"):
+        script += f" && touch dev/{name} && mount --bind /dev/{name} dev/{name}"
+    if gpu:
+        (tmp_path / "dev/nvidia0").touch()
+    script += ' && mount --rbind dev /dev && env -u CUDA_VISIBLE_DEVICES "$0" doctor'
     result = subprocess.run(
-        ["unshare", "--mount", "sh", "-c", script, BIN / "braise"], capture_output=True, text=True
+        ["unshare", "--mount", "sh", "-c", script, BIN / "braise"],
+        capture_output=True,
+        text=True,
+        cwd=tmp_path,
     )
-    assert result.returncode == 1
-    assert "NCCL will fall back to sockets: /dev/infiniband/uverbs0 cannot be opened" in result.stdout
+    assert result.returncode == (1 if gpu else 0), result.stdout + result.stderr
+    assert (
+        "NCCL will fall back to sockets: /dev/infiniband/uverbs0 cannot be opened" in result.stdout
+    ) == gpu

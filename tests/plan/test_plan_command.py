@@ -107,6 +107,19 @@ def test_each_searched_layout_is_what_its_overrides_give(braise):
             assert (again["memory_bytes"], again["estimate"]) == (layout["memory_bytes"], layout["estimate"])
 
 
+def test_searched_layouts_are_accepted_by_a_recipe_that_accumulates(braise):
+    recipe = ["plan", EIGHT, "trainer.accumulate_grad_batches=2"]
+    plan = braise.json(*recipe, "--auto", "--limit", "8")
+    for layout in plan["layouts"]:
+        assert braise.json(*recipe, *layout["overrides"])["memory_bytes"] == layout["memory_bytes"]
+
+
+def test_a_plan_keeps_to_what_its_instance_has(braise):
+    assert braise.json("plan", EIGHT, "trainer.devices=auto")["world_size"] == 128
+    assert "has 1 GPUs" in braise.refuses("plan", EIGHT, "instance_type=g5.xlarge")
+    assert "has no FP8" in braise.refuses("plan", EIGHT, "instance_type=p4d.24xlarge", "model.fp8=true")
+
+
 def test_each_way_of_saving_memory_saves_some(braise):
     def total(*overrides):
         return braise.json("plan", EIGHT, *overrides)["memory_bytes"]["total"]

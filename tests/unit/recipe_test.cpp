@@ -3,9 +3,11 @@
 #include <gtest/gtest.h>
 
 #include "base/files.h"
+#include "base/strings.h"
 #include "formats/model_folder.h"
 #include "formats/safetensors.h"
 #include "job/check.h"
+#include "recipe/key_reference.h"
 #include "recipe/keys.h"
 #include "recipe/node.h"
 
@@ -98,6 +100,16 @@ class Recipe : public testing::Test {
   fs::path folder_;
   Words requests_;
 };
+
+TEST_F(Recipe, AWindowThatAnotherNameOverrulesIsPointedOut) {
+  Words words = {"model.model_type=mistral", "model.num_key_value_heads=2", "model.sliding_window=64",
+                 "model.mistral_sliding_window=32"};
+  EXPECT_EQ(small(words).model.architecture.sliding_window, 64);
+  EXPECT_TRUE(mentions(warnings("small.yaml", words),
+                       "model.mistral_sliding_window is not used: model.sliding_window (64) wins"));
+  words.back() = "model.mistral_sliding_window=64";
+  EXPECT_FALSE(mentions(warnings("small.yaml", words), "wins"));
+}
 
 TEST_F(Recipe, ShortRecipeGetsItsDefaults) {
   const Job job = small({});

@@ -1,22 +1,12 @@
-#include "recipe/not_yet.h"
+#include "recipe/unsupported.h"
+
+#include <algorithm>
 
 namespace braise {
 namespace {
 
-struct Restriction {
-  const char* key;
-  std::string_view allowed;  // Parted by '|'; the first mends it. Empty: the key must be unset.
-  std::string_view reason;   // Follows "Braise".
-  std::string_view mend = {};
-};
-
-constexpr std::string_view kNoHalf = "does not compute in fp16, which needs loss scaling";
-constexpr std::string_view kPrecisions = "bf16|bf16-mixed|32|32-true|fp32|auto";
-
-constexpr Restriction kRestrictions[] = {
-    {"trainer.precision", kPrecisions, kNoHalf},
-    {"model.precision", kPrecisions, kNoHalf},
-};
+constexpr const char* kPrecisionKeys[] = {"trainer.precision", "model.precision"};
+constexpr std::string_view kPrecisions[] = {"bf16", "bf16-mixed", "32", "32-true", "fp32", "auto"};
 
 constexpr const char* kLocalPaths[] = {"base_results_dir",
                                        "exp_manager.exp_dir",
@@ -34,14 +24,10 @@ constexpr const char* kLocalPaths[] = {"base_results_dir",
 }  // namespace
 
 void reject_unsupported(Settings& settings) {
-  for (const auto& [key, allowed, reason, mend] : kRestrictions) {
-    if (!settings.has(key)) continue;
-    const Json value = settings.value(key);
-    const std::string text = value.is_string() ? value.get<std::string>() : json_text(value);
-    const std::vector<std::string> values = split(allowed, '|');
-    if (std::ranges::count(values, text) > 0) continue;
-    settings.reject(key, "is {}, but Braise {}; set {}", text, reason,
-                    mend.empty() ? fmt::format("{}={}", key, values.empty() ? "null" : values[0]) : mend);
+  for (const char* key : kPrecisionKeys) {
+    if (!settings.has(key) || std::ranges::count(kPrecisions, settings.text(key)) > 0) continue;
+    settings.reject(key, "is {}, but Braise does not compute in fp16, which needs loss scaling; set {}=bf16",
+                    settings.text(key), key);
   }
   for (const char* key : kLocalPaths) {
     if (settings.is_wrong(key) || json_text(settings.value(key)).find("://") == std::string::npos) continue;
@@ -52,12 +38,8 @@ void reject_unsupported(Settings& settings) {
 }
 
 std::optional<std::string> only_supported_values(const std::string& path) {
-  for (const Restriction& restriction : kRestrictions) {
-    if (restriction.key != short_path(path)) continue;
-    if (restriction.allowed.empty()) return "unset";
-    return fmt::format("{}", fmt::join(split(restriction.allowed, '|'), ", "));
-  }
-  return std::nullopt;
+  if (std::ranges::count(kPrecisionKeys, short_path(path)) == 0) return std::nullopt;
+  return fmt::format("{}", fmt::join(kPrecisions, ", "));
 }
 
 }  // namespace braise

@@ -21,16 +21,7 @@ void apply_site_defaults(Node& root, const std::string& cluster_type);
 // Fills unset keys from TRAIN_DIR and the rest, and says so in `notes`.
 void apply_launcher_variables(Node& root, std::vector<std::string>& notes);
 
-// What a type of cluster implies for the recipe.
-void apply_cluster_defaults(Node& root, const std::string& cluster_type);
-
 // The type that an unresolved tree will have. `group` is the option of the group `cluster`.
 std::string expected_cluster_type(const Node& root, const std::string& group);
-
-// Null, "" or absent.
-bool is_unset(const Node* node);
-
-// Sets the value at a dotted path, making maps on the way. Does nothing where another value is in the way.
-void put(Node& root, const std::string& path, Node value);
 
 }  // namespace braise

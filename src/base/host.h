@@ -1,13 +1,20 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 
+// What this machine has.
 namespace braise {
+
+std::string host_name();
 
 // All that the host has, within the limits of this process's control groups.
 int64_t host_memory();
 
 // The bytes that this process could still take without swapping, within the limits of its control groups.
 int64_t available_host_memory();
+
+// Within CUDA_VISIBLE_DEVICES.
+int64_t visible_gpus();
 
 }  // namespace braise

@@ -1,11 +1,16 @@
-#include "base/host_memory.h"
+#include "base/host.h"
+
+#include <unistd.h>
 
 #include <algorithm>
+#include <array>
+#include <cstdlib>
 #include <fstream>
 #include <optional>
 #include <sstream>
 
 #include "base/files.h"
+#include "base/strings.h"
 
 namespace braise {
 namespace {
@@ -54,6 +59,30 @@ int64_t host_memory() {
 int64_t available_host_memory() {
   return std::max<int64_t>(
       0, std::min(room_on_host("MemAvailable:"), room_in_control_groups(/*less_used=*/true)));
+}
+
+std::string host_name() {
+  std::array<char, 256> host{};
+  ::gethostname(host.data(), host.size() - 1);
+  return host.data();
+}
+
+// `braise` does not load CUDA, so this counts the driver's device files.
+int64_t visible_gpus() {
+  constexpr std::string_view kPrefix = "nvidia";
+  int64_t count = 0;
+  std::error_code unreadable;
+  for (const auto& entry : fs::directory_iterator("/dev", unreadable)) {
+    const std::string name = entry.path().filename().string();
+    if (name.starts_with(kPrefix) && name.size() > kPrefix.size() &&
+        name.find_first_not_of("0123456789", kPrefix.size()) == std::string::npos) {
+      ++count;
+    }
+  }
+  const char* listed = std::getenv("CUDA_VISIBLE_DEVICES");
+  if (listed == nullptr) return count;
+  const std::vector<std::string> names = split(listed, ',');
+  return std::min<int64_t>(count, std::ranges::find(names, "-1") - names.begin());
 }
 
 }  // namespace braise

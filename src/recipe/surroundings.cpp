@@ -1,11 +1,12 @@
-#include "recipe/habits.h"
+#include "recipe/surroundings.h"
 
 #include <array>
 
 #include "base/error.h"
 #include "base/files.h"
+#include "base/process.h"
 #include "base/strings.h"
-#include "recipe/sagemaker_defaults.h"
+#include "recipe/dialect.h"
 #include "recipe/yaml.h"
 
 namespace braise {
@@ -14,11 +15,6 @@ namespace {
 const std::vector<std::string>& cluster_types() {
   static const std::vector<std::string> types = {"local", "slurm", "mpi", "k8s", "sm_jobs"};
   return types;
-}
-
-std::string variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
 }
 
 bool is_overridden(const Node* node) {
@@ -69,9 +65,10 @@ void flatten_script_cluster(Node& root) {
 }
 
 fs::path site_file() {
-  if (!variable("BRAISE_SITE").empty()) return variable("BRAISE_SITE");
-  const std::string home = variable("XDG_CONFIG_HOME");
-  const fs::path file = (home.empty() ? variable("HOME") + "/.config" : home) + "/braise/site.yaml";
+  if (!environment_variable("BRAISE_SITE").empty()) return environment_variable("BRAISE_SITE");
+  const std::string home = environment_variable("XDG_CONFIG_HOME");
+  const fs::path file =
+      (home.empty() ? environment_variable("HOME") + "/.config" : home) + "/braise/site.yaml";
   std::error_code unreadable;
   return fs::exists(file, unreadable) ? file : fs::path();
 }
@@ -111,20 +108,6 @@ constexpr LauncherVariable kLauncherVariables[] = {
 };
 
 }  // namespace
-
-bool is_unset(const Node* node) {
-  return node == nullptr || node->is_null() || (node->is_text() && node->text().empty());
-}
-
-void put(Node& root, const std::string& path, Node value) {
-  Node* node = &root;
-  for (const std::string& name : split(path, '.')) {
-    if (node->is_null()) node->assign(Node::map(value.origin));
-    if (!node->is_map()) return;
-    node = node->child(name) != nullptr ? node->child(name) : &node->set(name, {});
-  }
-  node->assign(std::move(value));
-}
 
 void adopt_other_spellings(Node& root, const std::string& chosen_group) {
   if (root.child(kScriptBlock) != nullptr) flatten_script_cluster(root);
@@ -172,12 +155,11 @@ void apply_site_defaults(Node& root, const std::string& cluster_type) {
 
 void apply_launcher_variables(Node& root, std::vector<std::string>& notes) {
   if (root.child("recipes") == nullptr) return;
-  const Node* dialect = root.find("recipes.run.model_type");
-  const bool trainium = dialect != nullptr && dialect->scalar == "neuron-hf";
+  const bool trainium = dialect_of(root) == Dialect::kTrainium;
   const Node* fine_tunes = root.find("recipes.model.do_finetune");
   for (const auto& [name, paths] : kLauncherVariables) {
     const char* key = paths[trainium ? 1 : 0];
-    const std::string value = variable(name);
+    const std::string value = environment_variable(name);
     if (key == nullptr || value.empty()) continue;
     const std::string path = join_path("recipes", key);
     const Node* written = root.find(path);
@@ -190,10 +172,6 @@ void apply_launcher_variables(Node& root, std::vector<std::string>& notes) {
     put(root, path, {.scalar = value, .origin = fmt::format("the variable {}", name), .resolved = true});
     notes.push_back(fmt::format("{} is taken from the variable {}", key, name));
   }
-}
-
-void apply_cluster_defaults(Node& root, const std::string& cluster_type) {
-  if (cluster_type == "sm_jobs") apply_sagemaker_defaults(root);
 }
 
 }  // namespace braise
