@@ -1,10 +1,10 @@
 #include "formats/checkpoint.h"
 
 #include <algorithm>
-#include <charconv>
 #include <map>
 
 #include "base/hash.h"
+#include "base/numbers.h"
 #include "formats/safetensors.h"
 
 namespace braise {
@@ -29,6 +29,15 @@ bool fits(const Slice& slice) {
     }
   }
   return !fs::path(slice.file).has_parent_path();
+}
+
+// The checksum was right, so a job that cannot be read is a newer Braise's, and no damage.
+Job job_of_whole_manifest(const Json& job, const fs::path& path) {
+  try {
+    return job_from_json(job, path.string());
+  } catch (const InputError& error) {
+    fail("{} was written by a newer Braise; update Braise. {}", path.string(), error.what());
+  }
 }
 
 }  // namespace
@@ -80,7 +89,7 @@ Manifest parse_manifest(std::string_view text, const fs::path& checkpoint) {
            kCheckpointVersion);
     }
     if (!whole) refuse("{} is damaged: its checksum is wrong", path.string());
-    Manifest manifest{job_from_json(json.at("job"), path.string()), json.at("progress").get<Progress>(),
+    Manifest manifest{job_of_whole_manifest(json.at("job"), path), json.at("progress").get<Progress>(),
                       json.at("frozen_checksum").get<std::string>(),
                       json.at("slices").get<std::vector<Slice>>(), json.value("metrics", Json::object())};
     for (const Slice& slice : manifest.slices) {
@@ -120,10 +129,7 @@ fs::path checkpoint_path(const Job& job, int64_t step) {
 std::optional<int64_t> checkpoint_step(const fs::path& checkpoint) {
   const std::string name = checkpoint.filename();
   if (!name.starts_with(kStepPrefix)) return std::nullopt;
-  int64_t step = 0;
-  const char* end = name.data() + name.size();
-  const auto [stop, error] = std::from_chars(name.data() + kStepPrefix.size(), end, step);
-  return error == std::errc() && stop == end ? std::optional(step) : std::nullopt;
+  return parse_number<int64_t>(name.substr(kStepPrefix.size()));
 }
 
 std::vector<fs::path> list_checkpoints(const fs::path& checkpoint_dir) {

@@ -6,7 +6,9 @@
 #include <fstream>
 
 #include "base/error.h"
+#include "base/hash.h"
 #include "base/json.h"
+#include "formats/checkpoint.h"
 
 namespace braise {
 namespace {
@@ -127,6 +129,25 @@ TEST_F(TokenShardsTest, ReadsPastFourGibibytes) {
   const Row row = TokenShards(folder).row(3);
   EXPECT_EQ(row.ids, (std::vector<int32_t>{7, 8}));
   EXPECT_EQ(row.targets, (std::vector<int32_t>{8, 9}));
+}
+
+// Callers skip a checkpoint that is refused as damaged, and later write over it.
+TEST_F(TokenShardsTest, ACheckpointOfANewerBraiseIsNotTakenForDamaged) {
+  write_manifest(folder, {});
+  Json manifest = read_json(manifest_path(folder));
+  manifest["job"]["optimizer"]["of_the_future"] = true;
+  EXPECT_THROW(parse_manifest(json_text(manifest), folder), InputError);
+
+  manifest.erase("checksum");
+  const std::string checksum = hash_hex(json_text(manifest));
+  manifest["checksum"] = checksum;
+  try {
+    parse_manifest(json_text(manifest), folder);
+    ADD_FAILURE() << "it was accepted";
+  } catch (const std::runtime_error& error) {
+    EXPECT_EQ(dynamic_cast<const InputError*>(&error), nullptr);
+    EXPECT_TRUE(std::string_view(error.what()).find("update Braise") != std::string_view::npos);
+  }
 }
 
 }  // namespace
