@@ -1,6 +1,7 @@
-#include <sstream>
+#include <cmath>
 
 #include "base/error.h"
+#include "base/strings.h"
 #include "base/terminal.h"
 #include "cli/model_options.h"
 #include "data/prepare.h"
@@ -10,8 +11,8 @@ namespace {
 
 std::map<std::string, std::string> parse_columns(const std::string& text) {
   std::map<std::string, std::string> columns;
-  std::istringstream pairs(text);
-  for (std::string pair; std::getline(pairs, pair, ',');) {
+  for (const std::string& pair : split(text, ',')) {
+    if (pair.empty()) continue;
     const size_t equals = pair.find('=');
     columns[pair.substr(0, equals)] = equals == std::string::npos ? "" : pair.substr(equals + 1);
   }
@@ -35,6 +36,7 @@ void prepare_rows(SavedModel& model, const Invocation& invocation, const fs::pat
 
   if (invocation.has("--data")) {
     data.validation = {fs::absolute(invocation.options.at("--data"))};
+    data.max_records = 0;  // The run's limit was for its own files.
     data.synthetic = false;
     data.corpora.reset();
   }

@@ -113,6 +113,17 @@ def test_eval_options(braise, tokenizer, tmp_path):
     assert "did you mean full" in braise.refuses("eval", "ful")
 
 
+def test_eval_reads_all_of_other_data_whatever_the_run_read(braise, tmp_path):
+    few = ("model.data.train_dir=text.jsonl", "model.data.max_records=2", "trainer.max_steps=1")
+    braise("run", "tune.yaml", f"exp_manager.exp_dir={tmp_path / 'run'}", *few)
+    assert braise.json("eval", tmp_path / "run", "--data", "val.jsonl")["rows"] == 5
+
+
+def test_an_export_is_named_after_a_folder_that_ends_in_a_slash(braise, tmp_path):
+    written = Braise(tmp_path).json("export", f"{braise.folder / 'base'}/")
+    assert written["path"] == str(tmp_path / "base-export")
+
+
 def test_a_run_outlives_its_place_its_cache_and_its_base(braise, tmp_path):
     for name in ("base", "pairs.jsonl", "tune.yaml"):
         (shutil.copytree if name == "base" else shutil.copy)(braise.folder / name, tmp_path / name)
