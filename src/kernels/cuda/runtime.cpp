@@ -53,7 +53,9 @@ class CopyLane {
     at::cuda::CUDAEvent computed;
     computed.record();
     computed.block(stream_);
-    check(cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDefault, stream_), "offloading");
+    // An expert that was sent no rows saves empty tensors, whose pointers are null.
+    if (bytes > 0)
+      check(cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDefault, stream_), "offloading");
     done.record(stream_);
   }
 
