@@ -6,9 +6,11 @@
 #include "agent/folders.h"
 #include "agent/launch.h"
 #include "agent/run_folder.h"
+#include "base/strings.h"
 #include "base/terminal.h"
 #include "data/prepare.h"
 #include "data/sources.h"
+#include "data/text_stream.h"
 #include "plan/miniature.h"
 #include "recipe/yaml.h"
 
@@ -16,6 +18,7 @@ namespace braise {
 namespace {
 
 constexpr int64_t kRecordsRead = 200;
+constexpr size_t kTextBytesRead = 4'000'000;
 constexpr int64_t kSampleRowLength = 64;
 constexpr int64_t kOwnRowLength = 1024;
 
@@ -43,18 +46,35 @@ fs::path write_sample_records(const fs::path& folder, bool as_pairs) {
   return folder / "sample.jsonl";
 }
 
+// A text file is one record whatever its size, so of a long one only a copy of the start is read.
+fs::path shortened(const SourceFile& file, const fs::path& folder) {
+  if (file.format != FileFormat::kText) return file.path;
+  TextStream stream(file.path);
+  const std::string_view text = stream.peek(kTextBytesRead + 1);
+  if (text.size() <= kTextBytesRead) return file.path;
+  size_t end = kTextBytesRead;
+  while (end > 0 && (text[end] & 0xc0) == 0x80) --end;  // Not within a character.
+  fs::path copy = folder / file.path.filename().replace_extension(".txt");
+  write_file(copy, text.substr(0, end));
+  return copy;
+}
+
 // Returns the change, for the user to read.
 std::string choose_data(Job& job, bool own_data, bool tuned, const fs::path& folder) {
   DataSpec& data = job.data;
   if (own_data && data.corpora) return "data: the recipe's corpora, read in place";
   if (own_data) {
-    // The cache's key is a hash of every file named, which for a corpus would take hours.
-    data.train = {find_sources(data.train, DataSplit::kTrain).files.front().path};
+    const SourceFile first = find_sources(data.train, DataSplit::kTrain).files.front();
+    const fs::path read = shortened(first, folder / "train");
+    data.train = {read};
     if (!data.validation.empty())
-      data.validation = {find_sources(data.validation, DataSplit::kValidation).files.front().path};
+      data.validation = {shortened(find_sources(data.validation, DataSplit::kValidation).files.front(),
+                                   folder / "validation")};
     if (data.max_records == 0 || data.max_records > kRecordsRead) data.max_records = kRecordsRead;
-    return fmt::format("data: the first {} records of {}", data.max_records,
-                       display_path(data.train.front()));
+    return fmt::format(
+        "data: the first {} of {}",
+        read == first.path ? count_of(data.max_records, "record") : format_bytes(kTextBytesRead),
+        display_path(first.path));
   }
   const bool synthetic = data.synthetic || job.model.architecture.vision;
   data = {.tokenizer = synthetic ? "" : "bytes",

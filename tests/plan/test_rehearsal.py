@@ -55,6 +55,14 @@ def test_the_users_own_records_go_through_the_pipeline(braise, scratch):
     assert [*braise.folder.iterdir(), *scratch.iterdir()] == [data]
 
 
+def test_only_the_start_of_a_long_text_is_read(braise, scratch):
+    # The cut falls within a character, and the end is not UTF-8.
+    (braise.folder / "long.txt").write_bytes(("abc" + "é café\n" * 500_000).encode() + b"\xff")
+    report = braise.json("run", "quickstart", "model.data.train_dir=long.txt", "--rehearse")
+    assert "data: the first 4.00 MB of long.txt" in report["changes"]
+    assert not list(scratch.iterdir())
+
+
 def test_rows_stay_long_enough_for_an_answer_to_be_learned(braise, scratch):
     records = [{"prompt": f"{number:>1500}", "completion": "yes"} for number in range(8)]
     data = write_json_lines(braise.folder / "long.jsonl", records)
