@@ -13,10 +13,11 @@ endforeach()
 file(CONFIGURE OUTPUT built_in_files.inc CONTENT "@built_in_files@" @ONLY)
 
 braise_library(recipe PCH core
-  SOURCES catalog.cpp cluster_spec.cpp defaults.cpp expert_spec.cpp surroundings.cpp interpolation.cpp key_table.cpp keys.cpp lora_spec.cpp model_spec.cpp node.cpp unsupported.cpp overrides.cpp
-    parallel_spec.cpp recipe.cpp scalars.cpp key_reference.cpp secrets.cpp settings.cpp to_job.cpp to_workload.cpp value_parser.cpp vision_spec.cpp yaml.cpp
-    corpora_spec.cpp dialect.cpp dialect_keys.cpp megatron_dialect.cpp neuron_recipe.cpp neuron_workload.cpp trainium_dialect.cpp
-    buckets.cpp sagemaker_defaults.cpp
+  SOURCES buckets.cpp catalog.cpp cluster_spec.cpp corpora_spec.cpp defaults.cpp dialect.cpp dialect_keys.cpp
+    expert_spec.cpp interpolation.cpp key_reference.cpp key_table.cpp keys.cpp lora_spec.cpp
+    megatron_dialect.cpp model_spec.cpp neuron_recipe.cpp neuron_workload.cpp node.cpp overrides.cpp
+    parallel_spec.cpp recipe.cpp sagemaker_defaults.cpp scalars.cpp secrets.cpp settings.cpp surroundings.cpp
+    to_job.cpp to_workload.cpp trainium_dialect.cpp unsupported.cpp value_parser.cpp vision_spec.cpp yaml.cpp
   USES braise_job braise_formats yaml-cpp::yaml-cpp)
 target_include_directories(braise_recipe PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 
