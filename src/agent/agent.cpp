@@ -98,8 +98,7 @@ void Agent::check_locks() const {
     if (lock.is_held()) continue;
     throw LastingFailure(
         fmt::format("this job has lost its lock on {}: the folder was moved or removed, or another job took "
-                    "it over while "
-                    "this one was paused or cut off",
+                    "it over while this one was paused or cut off",
                     display_path(folder)));
   }
 }
@@ -159,8 +158,7 @@ void Agent::wait_for_earlier_ranks() {
       if (limit > 0 && std::chrono::duration<double>(Clock::now() - began).count() > limit) {
         fail(
             "a killed rank (process {}) has not ended within {} (run.hang_timeout_seconds), which points to "
-            "a "
-            "hung GPU driver or file system. Reboot or replace this node",
+            "a hung GPU driver or file system. Reboot or replace this node",
             id, format_duration(limit));
       }
       std::this_thread::sleep_for(kReadNotesEvery);
@@ -366,8 +364,8 @@ void Agent::give_up_unless_mendable(const Fault& fault) {
     throw Interrupted("interrupted, and could not save: " + describe(fault));
   if (restarts_in_a_row_ < job_.recovery.max_restarts) return;
   if (restarts_in_a_row_ == 0) throw std::runtime_error(describe(fault));
-  fail("{}\nGave up after {} restart{}{} (run.max_restarts).", describe(fault), restarts_in_a_row_,
-       restarts_in_a_row_ == 1 ? "" : "s", work_.is_engine ? " that reached no new checkpoint" : "");
+  fail("{}\nGave up after {}{} (run.max_restarts).", describe(fault), count_of(restarts_in_a_row_, "restart"),
+       work_.is_engine ? " that reached no new checkpoint" : "");
 }
 
 }  // namespace braise

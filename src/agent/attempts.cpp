@@ -87,8 +87,8 @@ Json run_record_json(const RunRecord& record) {
 
 std::vector<std::string> describe(const RunRecord& record) {
   if (record.attempts.empty()) return {};
-  std::string headline = fmt::format("{} restart{} in {}", record.restarts, record.restarts == 1 ? "" : "s",
-                                     format_duration(record.running_seconds));
+  std::string headline =
+      fmt::format("{} in {}", count_of(record.restarts, "restart"), format_duration(record.running_seconds));
   if (record.training_seconds > 0)
     headline += fmt::format(", {:.0f}% of it spent training", 100 * record.training_share());
   std::vector<std::string> lines = {headline};

@@ -72,8 +72,8 @@ void check_disk_room(const Job& job, int64_t first_step, double share, bool expo
     const bool hopeless = least > disk.free_bytes && share >= 1;
     const std::string message = fmt::format(
         "{} has {} free, and this run needs {} there: {} for a checkpoint and {} for an export. Make room, "
-        "keep fewer "
-        "(exp_manager.checkpoint_callback_params.save_top_k), or name another exp_manager.checkpoint_dir",
+        "keep fewer (exp_manager.checkpoint_callback_params.save_top_k), or name another "
+        "exp_manager.checkpoint_dir",
         display_path(folder), bytes_text(disk.free_bytes), bytes_text(hopeless ? least : all),
         bytes_text(checkpoint_bytes), bytes_text(export_bytes));
     if (hopeless) refuse("{}. exp_manager.check_disk_room=false starts the run all the same", message);

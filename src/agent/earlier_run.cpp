@@ -221,8 +221,7 @@ void check_checkpoint_folder(const Job& job) {
   if (saved && belongs_to_another_run(saved->job, job)) {
     refuse(
         "{} holds the checkpoints of another run, {}. Pick another exp_manager.checkpoint_dir; to start from "
-        "one of "
-        "them, also set exp_manager.resume_from_checkpoint",
+        "one of them, also set exp_manager.resume_from_checkpoint",
         folder, display_path(saved->job.output.run_dir));
   }
   const std::optional<Job> stored = readable_run_job(job.output.run_dir);
@@ -231,8 +230,7 @@ void check_checkpoint_folder(const Job& job) {
   if (!left || (saved && saved->progress.step >= left->progress.step)) return;
   refuse(
       "exp_manager.checkpoint_dir is {0}, but this run's checkpoints are in {1}. Set it back to {1}, move "
-      "what that "
-      "folder holds to {0}, or pick another run.name",
+      "what that folder holds to {0}, or pick another run.name",
       folder, display_path(stored->checkpoint.dir));
 }
 
@@ -294,8 +292,7 @@ void check_final_export_is_replaceable(const Job& job) {
   std::ranges::sort(foreign);
   refuse(
       "the export replaces all of {}, and would delete {}{}, which no export wrote. Move your files out, or "
-      "name a new folder "
-      "with exp_manager.export_full_model.final_export_dir",
+      "name a new folder with exp_manager.export_full_model.final_export_dir",
       display_path(job.checkpoint.final_export_dir), foreign[0],
       foreign.size() > 1 ? fmt::format(" and {} more", foreign.size() - 1) : "");
 }

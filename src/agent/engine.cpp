@@ -12,8 +12,8 @@
 namespace braise {
 
 fs::path engine_program() {
-  const char* chosen = std::getenv("BRAISE_ENGINE");
-  fs::path program = chosen != nullptr && *chosen != '\0' ? chosen : program_folder() / "braise-engine";
+  fs::path program = environment_variable("BRAISE_ENGINE");
+  if (program.empty()) program = program_folder() / "braise-engine";
   if (::access(program.c_str(), X_OK) != 0) {
     fail("cannot run the engine {}: {}. Build it with scripts/build, or set BRAISE_ENGINE to its path",
          program.string(), std::strerror(errno));

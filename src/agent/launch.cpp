@@ -9,6 +9,7 @@
 #include "agent/progress.h"
 #include "agent/run_folder.h"
 #include "base/error.h"
+#include "base/strings.h"
 #include "base/terminal.h"
 #include "job/layout.h"
 
@@ -69,8 +70,8 @@ void fit_to_nodes(Job& job, const NodePlace& place) {
   problems.refuse_if_any();
   if (place.rank != 0) return;
   print_warning(fmt::format(
-      "the job has {} node{} where the recipe has {}; it trains the same{}", place.count,
-      place.count == 1 ? "" : "s", asked.nodes,
+      "the job has {} where the recipe has {}; it trains the same{}", count_of(place.count, "node"),
+      asked.nodes,
       layout.shard_degree == asked.shard_degree
           ? ""
           : fmt::format(", at shard degree {} instead of {}", layout.shard_degree, asked.shard_degree)));
@@ -262,8 +263,7 @@ std::vector<fs::path> write_launch_files(Launch launch) {
   if (launch.starts_over() && can_be_continued(launch.job)) {
     refuse(
         "--dry-run moves nothing aside, so in spite of {} an engine given this job would continue from {}. "
-        "Pick another "
-        "run.name, or move the earlier run and its checkpoints away yourself",
+        "Pick another run.name, or move the earlier run and its checkpoints away yourself",
         launch.fresh ? "--fresh" : "exp_manager.resume_if_exists=false",
         display_path(launch.job.checkpoint.dir));
   }
@@ -289,8 +289,7 @@ Json train(Launch launch) {
   } else if (launch.job.parallel.nodes > 1) {
     refuse(
         "trainer.num_nodes is {}, and cluster=local starts ranks only on this machine. Choose another "
-        "cluster, set "
-        "trainer.num_nodes=1, or add --dry-run to write the job for a launcher of your own",
+        "cluster, set trainer.num_nodes=1, or add --dry-run to write the job for a launcher of your own",
         launch.job.parallel.nodes);
   }
   return Training(launch).run();

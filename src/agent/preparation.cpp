@@ -49,8 +49,7 @@ void warn_of_step_counts(const Job& job, int64_t rows) {
     } else if (steps <= schedule.warmup_steps) {
       print_warning(
           fmt::format("the epochs end at step {}, inside the warm-up of {} steps; lower "
-                      "model.optim.sched.warmup_steps, raise "
-                      "trainer.max_epochs{}",
+                      "model.optim.sched.warmup_steps, raise trainer.max_epochs{}",
                       steps, schedule.warmup_steps, more_rows));
     }
     if (rows < job.batch.global_rows) {
@@ -61,11 +60,11 @@ void warn_of_step_counts(const Job& job, int64_t rows) {
   }
   if (steps > schedule.warmup_steps &&
       schedule.decay_steps - schedule.constant_steps <= schedule.warmup_steps) {
-    print_warning(fmt::format(
-        "the rate drops from its peak to its minimum with no decay: the schedule has {} steps "
-        "(model.lr_decay_iters, or "
-        "the run's length), and model.optim.sched.warmup_steps ({}) and constant_steps ({}) take them all",
-        schedule.decay_steps, schedule.warmup_steps, schedule.constant_steps));
+    print_warning(
+        fmt::format("the rate drops from its peak to its minimum with no decay: the schedule has {} steps "
+                    "(model.lr_decay_iters, or the run's length), and model.optim.sched.warmup_steps ({}) "
+                    "and constant_steps ({}) take them all",
+                    schedule.decay_steps, schedule.warmup_steps, schedule.constant_steps));
   }
 }
 

@@ -43,9 +43,9 @@ void ProgressView::show_start(const Json& event) {
   const int64_t trainable = event.at("trainable_parameters");
   const std::string share = trainable == parameters ? "" : format_count(trainable) + " of ";
   const int64_t threads = event.at("threads");
-  print_message(fmt::format("Training {}{} parameters on {} ({}, {} thread{}) for {} steps", share,
+  print_message(fmt::format("Training {}{} parameters on {} ({}, {}) for {} steps", share,
                             format_count(parameters), event.at("device").get<std::string>(),
-                            event.at("precision").get<std::string>(), threads, threads == 1 ? "" : "s",
+                            event.at("precision").get<std::string>(), count_of(threads, "thread"),
                             max_steps_));
   if (event.contains("resumed_from") && event["resumed_from"].is_string()) {
     print_message(fmt::format("Resuming after step {}, from {}", first_step_ - 1,

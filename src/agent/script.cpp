@@ -2,11 +2,10 @@
 
 #include <unistd.h>
 
-#include <sstream>
-
 #include "agent/agent.h"
 #include "agent/ranks.h"
 #include "base/error.h"
+#include "base/strings.h"
 
 namespace braise {
 namespace {
@@ -23,8 +22,7 @@ std::string find_program(const std::string& name, const std::map<std::string, st
   const std::string path = environment.contains("PATH") ? environment.at("PATH")
                            : inherited != nullptr       ? inherited
                                                         : "/usr/local/bin:/usr/bin:/bin";
-  std::istringstream folders(path);
-  for (std::string folder; std::getline(folders, folder, ':');) {
+  for (const std::string& folder : split(path, ':')) {
     if (can_run(fs::path(folder) / name)) return fs::absolute(fs::path(folder) / name);
   }
   refuse("cannot run {}: it is not on PATH ({})", name, path);

@@ -46,8 +46,7 @@ std::string explain_engine_signal(int number, bool out_of_memory) {
   switch (number) {
     case SIGKILL:
       return out_of_memory ? ". Try fewer rows at a time (model.train_batch_size), shorter rows "
-                             "(model.max_context_width), "
-                             "or model.activation_checkpointing=true"
+                             "(model.max_context_width), or model.activation_checkpointing=true"
                            : ". Somebody killed it, or it ran out of memory under a limit that the kernel "
                              "does not report";
     case SIGBUS:

@@ -150,8 +150,7 @@ class CsvReader : public RecordReader {
         if (adjacent && heading.width == 1 && later->width > 1 && !later->spaced) return true;
         refuse(
             "{}: both this line and line {} could be the header. Remove the title, or if that line is data, "
-            "put "
-            "quotes around its text and name the columns in model.data.columns",
+            "put quotes around its text and name the columns in model.data.columns",
             where.text(), where.line + ahead);
       }
       if (is_row) break;

@@ -225,8 +225,7 @@ class Encoder {
     if (!is_pair && !tokenizer.has_chat_template()) {
       refuse(
           "{}: this is a chat, but the tokenizer ({}) has no chat template. Use an instruction-tuned model, "
-          "or "
-          "set model.data.tokenizer_name to a tokenizer that has one",
+          "or set model.data.tokenizer_name to a tokenizer that has one",
           sample.place.text(), job_.data.tokenizer);
     }
     if (example.messages.empty()) return;
@@ -322,8 +321,8 @@ std::unique_ptr<TextModel> load_tokenizer(const Job& job) {
   if (tokenizer->vocabulary_size() > embedding_rows(job.model.architecture)) {
     refuse(
         "the tokenizer ({}) has {} ids, but the model's vocabulary has only {}. Set "
-        "model.data.tokenizer_name to "
-        "the model's own tokenizer or, for a random start, raise model.vocab_size",
+        "model.data.tokenizer_name to the model's own tokenizer or, for a random start, raise "
+        "model.vocab_size",
         job.data.tokenizer, tokenizer->vocabulary_size(), job.model.architecture.vocab);
   }
   return tokenizer;

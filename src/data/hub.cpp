@@ -46,24 +46,24 @@ bool is_hub_name(const std::string& name) {
 }
 
 bool is_on(const char* variable) {
-  std::string value = hub_setting(variable);
-  for (char& letter : value) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  return value == "1" || value == "true" || value == "yes" || value == "on";
+  return is_among(lower_case(environment_variable(variable)), {"1", "true", "yes", "on"});
 }
 
 fs::path path_setting(const char* variable, const fs::path& otherwise) {
-  const std::string value = hub_setting(variable);
-  if (value.starts_with("~/")) return hub_setting("HOME") + value.substr(1);
+  const std::string value = environment_variable(variable);
+  if (value.starts_with("~/")) return environment_variable("HOME") + value.substr(1);
   return value.empty() ? otherwise : fs::path(value);
 }
 
 fs::path hub_home() {
   return path_setting(
-      "HF_HOME", path_setting("XDG_CACHE_HOME", fs::path(hub_setting("HOME")) / ".cache") / "huggingface");
+      "HF_HOME",
+      path_setting("XDG_CACHE_HOME", fs::path(environment_variable("HOME")) / ".cache") / "huggingface");
 }
 
 std::string find_token(const std::string& given) {
-  for (const std::string& token : {given, hub_setting("HF_TOKEN"), hub_setting("HUGGING_FACE_HUB_TOKEN")}) {
+  for (const std::string& token :
+       {given, environment_variable("HF_TOKEN"), environment_variable("HUGGING_FACE_HUB_TOKEN")}) {
     if (!trimmed(token).empty()) return trimmed(token);
   }
   const fs::path stored = path_setting("HF_TOKEN_PATH", hub_home() / "token");
@@ -267,7 +267,7 @@ fs::path find_model(const std::string& name_or_path, ModelFiles wanted, const st
                     const ShowProgress& show_progress) {
   if (name_or_path.empty()) refuse("the model's name is empty");
   const std::string name =
-      name_or_path.starts_with("~/") ? hub_setting("HOME") + name_or_path.substr(1) : name_or_path;
+      name_or_path.starts_with("~/") ? environment_variable("HOME") + name_or_path.substr(1) : name_or_path;
   std::error_code unreadable;
   if (fs::exists(name, unreadable)) return local_model(name, wanted);
   if (!is_hub_name(name)) refuse_path(name);

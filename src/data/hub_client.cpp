@@ -10,6 +10,7 @@
 
 #include "base/error.h"
 #include "base/installation.h"
+#include "base/process.h"
 #include "base/strings.h"
 
 namespace braise {
@@ -42,17 +43,17 @@ void set_connection_options(CURL* curl) {
   curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
   curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, 1L << 19);
   curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, 10L);
-  const long patience = std::strtol(hub_setting("HF_HUB_DOWNLOAD_TIMEOUT").c_str(), nullptr, 10);
+  const long patience = std::strtol(environment_variable("HF_HUB_DOWNLOAD_TIMEOUT").c_str(), nullptr, 10);
   curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
   curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, patience > 0 ? std::min(patience, 3600L) : 30L);
   if (const std::string bundle = certificate_bundle(); !bundle.empty())
     curl_easy_setopt(curl, CURLOPT_CAINFO, bundle.c_str());
   for (const char* variable : {"CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "SSL_CERT_FILE"}) {  // The last wins.
-    if (const std::string bundle = hub_setting(variable); !bundle.empty()) {
+    if (const std::string bundle = environment_variable(variable); !bundle.empty()) {
       curl_easy_setopt(curl, CURLOPT_CAINFO, bundle.c_str());
     }
   }
-  if (const std::string folder = hub_setting("SSL_CERT_DIR"); !folder.empty()) {
+  if (const std::string folder = environment_variable("SSL_CERT_DIR"); !folder.empty()) {
     curl_easy_setopt(curl, CURLOPT_CAPATH, folder.c_str());
   }
 }
@@ -129,11 +130,6 @@ struct HubClient::Body {
   }
 };
 
-std::string hub_setting(const char* variable) {
-  const char* value = std::getenv(variable);
-  return value != nullptr ? value : "";
-}
-
 bool is_commit(std::string_view text) {
   return is_hex(text, 40);
 }
@@ -141,7 +137,7 @@ bool is_commit(std::string_view text) {
 HubClient::HubClient(std::string model, std::string token, ShowProgress show_progress)
     : model_(std::move(model)),
       token_(std::move(token)),
-      endpoint_(hub_setting("HF_ENDPOINT")),
+      endpoint_(environment_variable("HF_ENDPOINT")),
       show_progress_(std::move(show_progress)),
       curl_(curl_easy_init(), curl_easy_cleanup) {
   if (!curl_) fail("libcurl could not start");

@@ -48,9 +48,6 @@ class HubClient {
 // The content at an https address. Refuses if there is none, or more than `max_bytes`.
 std::string download_small_file(const std::string& url, size_t max_bytes);
 
-// The variable's value, or "".
-std::string hub_setting(const char* variable);
-
 bool is_commit(std::string_view text);
 
 }  // namespace braise

@@ -130,9 +130,9 @@ void take_image_column(Members& members, const ColumnNames& columns, Example& ex
   const auto is_open = [](const ImageField& image) { return image.source.is_null(); };
   if (const auto open = std::ranges::count_if(example.images, is_open); open != std::ssize(listed)) {
     reject(
-        "its turns have {} place{} for an image, but it lists {}. Images go in a column `images` or `image`, "
+        "its turns have {} for an image, but it lists {}. Images go in a column `images` or `image`, "
         "or in the one that model.data.columns.images names",
-        open, open == 1 ? "" : "s", listed.size());
+        count_of(open, "place"), listed.size());
   }
   auto next = listed.begin();
   for (ImageField& image : example.images) {

@@ -154,8 +154,7 @@ class JsonReader : public RecordReader {
     if (text_.at(0) == TextStream::kEnd) return;
     refuse(
         "{}: more follows the JSON array. A file holds either one array of objects or one object a line, "
-        "such "
-        "as {{\"messages\": [...]}}",
+        "such as {{\"messages\": [...]}}",
         Place{&file_, text_.line()}.text());
   }
 

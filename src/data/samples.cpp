@@ -4,13 +4,13 @@
 
 #include <algorithm>
 #include <atomic>
-#include <charconv>
 #include <condition_variable>
 #include <cstdlib>
 #include <mutex>
 #include <thread>
 
 #include "base/hash.h"
+#include "base/numbers.h"
 #include "base/strings.h"
 #include "data/shapes.h"
 
@@ -21,8 +21,8 @@ int thread_count() {
   constexpr int kMostThreads = 32;  // One reader cannot feed more.
   if (const char* setting = std::getenv("BRAISE_DATA_THREADS")) {
     const std::string_view text = setting;
-    int count = 0;
-    if (std::from_chars(text.begin(), text.end(), count).ptr != text.end() || count < 1 || count > 1024) {
+    const int count = parse_number<int>(text).value_or(0);
+    if (count < 1 || count > 1024) {
       refuse("BRAISE_DATA_THREADS must be a number from 1 to 1024, but is {:?}", text);
     }
     return count;

@@ -239,8 +239,7 @@ class Finder {
     } else if (named || is_plain_data(file)) {
       refuse(
           "{} holds binary data, such as a zero byte. Braise reads text, JSON, CSV and TSV (also under gzip "
-          "or zstd), Parquet and "
-          "Arrow; unpack or export it as one of those",
+          "or zstd), Parquet and Arrow; unpack or export it as one of those",
           path.string());
     } else {
       sources_.left_out.push_back(path);

@@ -1,11 +1,11 @@
 #include "storage/bucket_folder.h"
 
-#include <charconv>
 #include <fstream>
 #include <thread>
 
 #include "base/error.h"
 #include "base/installation.h"
+#include "base/numbers.h"
 #include "base/process.h"
 #include "base/s3_address.h"
 #include "base/strings.h"
@@ -27,8 +27,7 @@ constexpr int64_t kLargestUpload = 10'000 * (int64_t{10} << 20);
 
 std::string first_variable(std::initializer_list<const char*> names, const std::string& otherwise) {
   for (const char* name : names) {
-    const char* value = std::getenv(name);
-    if (value != nullptr && *value != '\0') return value;
+    if (std::string value = environment_variable(name); !value.empty()) return value;
   }
   return otherwise;
 }
@@ -57,11 +56,9 @@ void on_disk(const std::function<void()>& action) {
 
 seconds s3_patience() {
   const std::string text = first_variable({"BRAISE_S3_PATIENCE"}, "300");
-  uint32_t value = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  if (error != std::errc() || *end != '\0')
-    refuse("BRAISE_S3_PATIENCE is {}; it must be a whole number of seconds", text);
-  return seconds(value);
+  const std::optional<uint32_t> value = parse_number<uint32_t>(text);
+  if (!value) refuse("BRAISE_S3_PATIENCE is {}; it must be a whole number of seconds", text);
+  return seconds(*value);
 }
 
 BucketFolder::BucketFolder(const std::string& address) : path_(s3_path(address)) {}

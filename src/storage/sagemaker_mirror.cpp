@@ -114,8 +114,7 @@ void check_model_is_delivered(const Launch& launch, const Json& summary) {
   if (!is_due || !summary.at("model").is_null()) return;
   throw LastingFailure(
       fmt::format("an earlier job took this run to step {}, so this one trained nothing and has no model for "
-                  "{}. Take that "
-                  "job's model, raise trainer.max_steps, or pick another run.name",
+                  "{}. Take that job's model, raise trainer.max_steps, or pick another run.name",
                   json_text(summary.at("step")), opt_ml::kModel));
 }
 

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/hash.h"
+#include "base/process.h"
 #include "text/chat.h"
 #include "text/text_files.h"
 #include "text/tokenizer.h"
@@ -22,8 +23,8 @@ constexpr std::string_view kEncodingVersion = "1";
 constexpr const char* kDefaultChatDate = "2024-07-26";
 
 std::string chat_date() {
-  const char* date = std::getenv("BRAISE_CHAT_DATE");
-  return date != nullptr && *date != '\0' ? date : kDefaultChatDate;
+  const std::string date = environment_variable("BRAISE_CHAT_DATE");
+  return date.empty() ? kDefaultChatDate : date;
 }
 
 std::tm parse_date(const std::string& text) {
@@ -228,8 +229,7 @@ LabelledTokens TextModel::encode_chat(const Json& messages, const Json& tools,
   if (!parts_->chat_formats.contains(name)) {
     refuse(
         "the tokenizer {} has no chat template. Use the model's instruct variant as "
-        "model.data.tokenizer_name, "
-        "or a folder with a chat_template.jinja",
+        "model.data.tokenizer_name, or a folder with a chat_template.jinja",
         files.folder.string());
   }
   const ChatFormat& format = parts_->chat_formats.at(name);

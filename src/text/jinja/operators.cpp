@@ -17,10 +17,6 @@ namespace {
 constexpr int64_t kMaxRange = 100000;  // As in Jinja's sandbox.
 constexpr size_t kNowhere = std::string_view::npos;
 
-bool is_one_of(std::string_view word, std::initializer_list<std::string_view> words) {
-  return std::ranges::find(words, word) != words.end();
-}
-
 // In linear time, unlike std::string::find.
 size_t search(std::string_view text, std::string_view part, size_t from = 0) {
   const void* found = memmem(text.data() + from, text.size() - from, part.data(), part.size());
@@ -55,11 +51,11 @@ Value arithmetic(std::string_view symbol, const Value& left, const Value& right)
   }
   const double a = left.number();
   const double b = right.number();
-  if (b == 0 && is_one_of(symbol, {"/", "//", "%"})) refuse("division by zero");
+  if (b == 0 && is_among(symbol, {"/", "//", "%"})) refuse("division by zero");
   if (left.is_whole() && right.is_whole() && symbol != "/" && (symbol != "**" || b >= 0)) {
     return whole_arithmetic(symbol, left.integer, right.integer);
   }
-  if (is_one_of(symbol, {"//", "%"})) refuse_kind(left.is_whole() ? right : left, symbol, "an integer");
+  if (is_among(symbol, {"//", "%"})) refuse_kind(left.is_whole() ? right : left, symbol, "an integer");
   const double result = symbol == "+"   ? a + b
                         : symbol == "-" ? a - b
                         : symbol == "*" ? a * b
@@ -162,7 +158,7 @@ std::vector<size_t> character_starts(const Value& value) {
 }
 
 bool is_dict_method(std::string_view name) {
-  return is_one_of(name, {"items", "keys", "values", "get"});
+  return is_among(name, {"items", "keys", "values", "get"});
 }
 
 Value strip(const MarkedText& whole, const Value& characters, bool left, bool right) {
@@ -222,7 +218,7 @@ int64_t limit_argument(const Arguments& arguments, size_t position, std::string_
 }
 
 Value text_method(const MarkedText& whole, std::string_view name, const Arguments& arguments) {
-  if (is_one_of(name, {"strip", "lstrip", "rstrip"})) {
+  if (is_among(name, {"strip", "lstrip", "rstrip"})) {
     arguments.allow(name, {"chars"});
     return strip(whole, arguments.get(0, "chars"), name != "rstrip", name != "lstrip");
   }
@@ -235,11 +231,11 @@ Value text_method(const MarkedText& whole, std::string_view name, const Argument
     return replace(whole, text_of(arguments.get(0, "old"), name).bytes,
                    text_of(arguments.get(1, "new"), name), limit_argument(arguments, 2, "count"));
   }
-  if (is_one_of(name, {"upper", "lower", "capitalize", "title"})) {
+  if (is_among(name, {"upper", "lower", "capitalize", "title"})) {
     arguments.allow(name, {});
     return change_case(whole, name);
   }
-  if (!is_one_of(name, {"startswith", "endswith", "join"}))
+  if (!is_among(name, {"startswith", "endswith", "join"}))
     refuse("the method `{:.40}` of text is not supported", name);
   arguments.allow(name, {"operand"});
   const Value operand = arguments.get(0, "operand");
