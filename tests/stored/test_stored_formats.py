@@ -59,3 +59,18 @@ def test_a_stored_record_of_attempts_is_continued(braise):
     *kept, new = json.loads(record.read_text())["attempts"]
     assert [{field: now[field] for field in then} for now, then in zip(kept, earlier, strict=True)] == earlier
     assert (new["first_step"], new["last_step"]) == (3, 4)
+
+
+def test_a_stored_submission_runs_on_a_node(braise):
+    shutil.copy(HERE / "version-1-records/submission.json", braise.folder)
+    braise("node", braise.folder)
+    assert series(braise.folder / "results/tiny", "loss") == pytest.approx([5.581450, 5.569510], rel=1e-5)
+
+
+def test_a_stored_job_is_listed(braise):
+    record = (HERE / "version-1-records/job-record.json").read_text()
+    for folder in ("results/tiny", "braise/jobs"):
+        (braise.folder / folder).mkdir(parents=True)
+    (braise.folder / "braise/jobs/zg98mgcv.json").write_text(record.replace("/example", str(braise.folder)))
+    (job,) = braise.json("jobs", env={"XDG_STATE_HOME": str(braise.folder)})
+    assert (job["id"], job["name"], job["state"], job["exit_status"]) == ("zg98mgcv", "tiny", "completed", 0)
