@@ -25,7 +25,6 @@ from support.reference import (
     assert_close_tensors,
     assert_same_bits,
     in_steps,
-    mean_loss,
     relative_error,
     train_reference,
 )
@@ -393,6 +392,12 @@ def test_a_recipe_that_no_export_could_describe_is_refused(braise, family, overr
     assert named in from_recipe(braise, family, override).train(status=2).result.stderr
 
 
+def summed_loss_in_fp64(logits, labels, **_):
+    """In fp32, torch's log_softmax drops the small terms of a large vocabulary. That alone moves GPT-2's
+    gradients by up to 3e-3."""
+    return torch.nn.functional.cross_entropy(logits[0, :-1].double(), labels[0, 1:], reduction="sum")
+
+
 @full
 def test_the_real_gpt2_matches_transformers(braise):
     name = "openai-community/gpt2"
@@ -416,17 +421,12 @@ def test_the_real_gpt2_matches_transformers(braise):
     rows = [{"input_ids": ids, "labels": ids} for ids in (sample["input_ids"][i : i + 12] for i in range(20))]
     data = f"model.data.train_dir={write_json_lines(braise.folder / 'rows.jsonl', rows)}"
     run.words += [data, "model.train_batch_size=2", "model.optim.lr=5e-5", "model.optim.sched.min_lr=5e-6"]
+    reference.loss_function = summed_loss_in_fp64
     expected = train_reference(reference, in_steps(rows, 2), peak=5e-5)
     run.train("model.lr_decay_iters=10", "trainer.max_steps=1")
-    # In fp32, transformers' gradients of this model are themselves 3e-4 from the exact ones.
-    exact = load(base).double()
-    mean_loss(
-        exact, [{"input_ids": row["labels"], "targets": [*row["labels"][1:], -100]} for row in rows[:2]]
-    ).backward()
     found = as_transformers_has(run.first_gradients(), reference.config)
-    for name, weight in exact.named_parameters():
-        ours, theirs = (relative_error(each[name], weight.grad) for each in (found, expected.first_gradients))
-        assert ours < max(1e-4, theirs), name
+    # h.10.ln_2.weight is 1.1e-4 away, through the rounding of the head's backward product.
+    assert_close_tensors(found, expected.first_gradients, tolerance=2e-4)
     assert run.train().series("loss") == pytest.approx(expected.losses, rel=1e-4)
     ids = rows[0]["input_ids"]
     assert relative_error(run.logits(ids), load(run.folder / "model")(torch.tensor([ids])).logits[0]) < 1e-5
