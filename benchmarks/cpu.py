@@ -5,7 +5,6 @@ reports it, is at least that of the process that started it.
 """
 
 import argparse
-import contextlib
 import json
 import os
 import random
@@ -13,14 +12,15 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from programs import BRAISE, read_lines
+from turns import Trainer, run_in_turns
+
 ROOT = Path(__file__).resolve().parents[1]
-BRAISE = Path(os.environ.get("BRAISE_BIN", ROOT / "build" / "bin")) / "braise"
+PEER = [sys.executable, str(ROOT / "benchmarks" / "cpu_peer.py")]
 PARTS = ["full", "lora", "qlora", "sharded", "experts", "start"]
 
 # The shape of SmolLM2-135M.
@@ -51,13 +51,6 @@ OPTIMIZER: dict[str, Any] = {"lr": 1e-4, "betas": [0.9, 0.95], "weight_decay": 0
 
 
 @dataclass
-class Finished:
-    output: str
-    peak_bytes: int
-    marker_seconds: float | None
-
-
-@dataclass
 class Training:
     tokens_per_second: float
     peak_bytes: int
@@ -85,57 +78,48 @@ class Figure:
         return f"{self.name:<52}{self.value:>10.3f}{verdict}"
 
 
-def note_peaks(pid: int, peaks: dict[int, int]) -> None:
-    """Records the peak resident bytes of a process and of its descendants."""
-    with contextlib.suppress(OSError):
-        for line in Path(f"/proc/{pid}/status").read_text().splitlines():
-            if line.startswith("VmHWM:"):
-                peaks[pid] = int(line.split()[1]) * 1024
-        for children in Path(f"/proc/{pid}/task").glob("*/children"):
-            for child in children.read_text().split():
-                note_peaks(int(child), peaks)
-
-
-def watch(command: list[str], threads: int, marker: Path | None = None) -> Finished:
-    """Runs a command, and notes its peak memory and when the file `marker` first held something."""
-    environment = {**os.environ, "OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)}
-    peaks: dict[int, int] = {}
-    marker_seconds = None
-    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
-        began = time.perf_counter()
-        process = subprocess.Popen(command, env=environment, stdout=output, stderr=errors)
-        while True:
-            pid, status, usage = os.wait4(process.pid, os.WNOHANG)
-            if marker and marker_seconds is None and marker.exists() and marker.stat().st_size > 0:
-                marker_seconds = time.perf_counter() - began
-            if pid:
-                break
-            note_peaks(process.pid, peaks)
-            time.sleep(0.01 if marker else 0.25)
-        process.returncode = os.waitstatus_to_exitcode(status)
-        output.seek(0)
-        errors.seek(0)
-        if process.returncode != 0:
-            sys.exit(f"{' '.join(command)} failed:\n{errors.read()}")
-        # The kernel's figure misses no late peak, but covers only the largest process.
-        largest = max([usage.ru_maxrss * 1024, *peaks.values()])
-        return Finished(output.read(), largest + sum(sorted(peaks.values())[:-1]), marker_seconds)
-
-
-def summarize(steps: list[dict[str, Any]], peak_bytes: int, facts: dict[str, Any]) -> Training:
-    seconds = statistics.median(step["step_seconds"] for step in steps[1:])
-    losses = [step["loss"] for step in steps]
+def summarize(trainer: Trainer, facts: dict[str, Any]) -> Training:
     return Training(
-        ROWS * WIDTH / seconds, peak_bytes, losses, facts["threads"], facts["trainable_parameters"]
+        ROWS * WIDTH / statistics.median(trainer.step_seconds()),
+        trainer.peak_bytes(),
+        [step["loss"] for step in read_lines(trainer.metrics)],
+        facts["threads"],
+        facts["trainable_parameters"],
     )
 
 
-def model_flops_per_token(layers: int) -> float:
+def start_event(trainer: Trainer) -> dict[str, Any]:
+    lines = [
+        line for log in trainer.metrics.parent.glob("logs/*.log") for line in log.read_text().splitlines()
+    ]
+    events = (json.loads(line) for line in lines if line.startswith("{"))
+    return next(event for event in events if event["event"] == "start")
+
+
+def our_result(trainer: Trainer) -> Training:
+    return summarize(trainer, start_event(trainer))
+
+
+def peer_result(trainer: Trainer, ours: Training, equal_losses: int | None = None) -> Training:
+    """Stops unless the peer did the same work, with the same first `equal_losses` losses: by default, all."""
+    theirs = summarize(trainer, read_lines(trainer.metrics)[0])
+    pairs = list(zip(ours.losses, theirs.losses, strict=True))[:equal_losses]
+    same_losses = all(abs(mine - other) <= 1e-4 * other for mine, other in pairs)
+    same_work = (ours.threads, ours.trainable_parameters) == (theirs.threads, theirs.trainable_parameters)
+    if not (same_losses and same_work):
+        sys.exit(f"the two sides did not do the same work:\n{ours}\n{theirs}")
+    return theirs
+
+
+def model_flops_per_token(layers: int, adapter_parameters: int | None) -> float:
     """Forward and backward, with nothing recomputed, and causal attention at half of the square."""
     hidden = CONFIG["hidden_size"]
     key_width = hidden // CONFIG["num_attention_heads"] * CONFIG["num_key_value_heads"]
     layer = hidden * (2 * hidden + 2 * key_width + 3 * CONFIG["intermediate_size"])
-    return 6 * (layers * (layer + hidden * WIDTH) + hidden * CONFIG["vocab_size"])
+    weights = layers * layer + hidden * CONFIG["vocab_size"]
+    trained = weights if adapter_parameters is None else adapter_parameters
+    frozen = 0 if adapter_parameters is None else weights
+    return 6 * (trained + layers * hidden * WIDTH) + 4 * frozen
 
 
 class Benchmark:
@@ -149,20 +133,18 @@ class Benchmark:
         draw = random.Random(0)
         rows = (draw.choices(range(config["vocab_size"]), k=WIDTH) for _ in range(ROWS * self.options.steps))
         self.data.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
-        return self.peer("save-model", {"model": str(self.model), "config": config})[0]
+        return self.ask_peer("save-model", {"model": str(self.model), "config": config})
 
     def threads(self, ranks: int) -> int:
         """For each rank."""
         return max(1, int(self.options.threads) // ranks)
 
-    def peer(self, task: str, settings: dict[str, Any], ranks: int = 1) -> tuple[dict[str, Any], int]:
-        command = [sys.executable, str(ROOT / "benchmarks" / "cpu_peer.py"), task, json.dumps(settings)]
-        finished = watch(command, self.threads(ranks))
-        return json.loads(finished.output), finished.peak_bytes
+    def ask_peer(self, task: str, settings: dict[str, Any]) -> dict[str, Any]:
+        threads = {name: str(self.threads(1)) for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS")}
+        output = subprocess.check_output([*PEER, task, json.dumps(settings)], env=os.environ | threads)
+        return dict(json.loads(output))
 
-    def braise(
-        self, name: str, model: dict[str, Any], steps: int, ranks: int = 1, timed: bool = False
-    ) -> tuple[Path, Finished]:
+    def braise(self, name: str, model: dict[str, Any], steps: int, ranks: int = 1) -> Trainer:
         """Each run has a results folder of its own, and so an empty cache."""
         results = self.folder / name
         recipe = {
@@ -175,14 +157,12 @@ class Benchmark:
         }
         path = self.folder / f"{name}.yaml"
         path.write_text(json.dumps(recipe))
-        run = results / name
         command = [str(BRAISE), "run", str(path), f"base_results_dir={json.dumps(str(results))}"]
-        return run, watch(command, self.threads(ranks), run / "metrics.jsonl" if timed else None)
+        return Trainer(
+            [command], self.threads(ranks), results / name / "metrics.jsonl", path.with_suffix(".log")
+        )
 
-    def train(
-        self, name: str, peft_type: str | None, ranks: int = 1, keys: dict[str, Any] | None = None
-    ) -> tuple[Training, dict[str, Any]]:
-        """Also returns the engine's start event."""
+    def ours(self, name: str, peft_type: str | None = None, ranks: int = 1, **keys: Any) -> Trainer:
         model = {
             "hf_model_name_or_path": str(self.model),
             "max_context_width": WIDTH,
@@ -200,40 +180,33 @@ class Benchmark:
                 "alpha": ALPHA,
                 "dropout": self.options.dropout,
             }
-        run, finished = self.braise(name, model | (keys or {}), self.options.steps, ranks)
-        lines = [line for log in run.glob("logs/*.log") for line in log.read_text().splitlines()]
-        events = [json.loads(line) for line in lines if line.startswith("{")]
-        start = next(event for event in events if event["event"] == "start")
-        metrics = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-        return summarize(metrics, finished.peak_bytes, start), start
+        return self.braise(name, model | keys, self.options.steps, ranks)
 
-    def train_peer(self, ours: Training, lora: dict[str, Any] | None, ranks: int, **loading: str) -> Training:
-        """Stops unless it did the same work as `ours`."""
-        settings = {"model": str(self.model), "data": str(self.data), "rows": ROWS, "optimizer": OPTIMIZER}
-        settings |= {"lora": lora, "ranks": ranks, "store": str(self.folder / "store"), "loading": loading}
-        with ThreadPoolExecutor(ranks) as pool:
-            ends = list(
-                pool.map(lambda rank: self.peer("train", {**settings, "rank": rank}, ranks), range(ranks))
-            )
-        report = ends[0][0]
-        theirs = summarize(report["steps"], sum(peak_bytes for _, peak_bytes in ends), report)
-
-        # Adapters start from different random values, so only their first losses are equal.
-        pairs = list(zip(ours.losses, theirs.losses, strict=True))[: 1 if lora else None]
-        same_losses = all(abs(mine - other) <= 1e-4 * other for mine, other in pairs)
-        same_work = (ours.threads, ours.trainable_parameters) == (theirs.threads, theirs.trainable_parameters)
-        if not (same_losses and same_work):
-            sys.exit(f"the two sides did not do the same work:\n{ours}\n{theirs}")
-        return theirs
+    def peer(self, name: str, lora: bool = False, ranks: int = 1, **loading: str) -> Trainer:
+        metrics = self.folder / f"peer-{name}.jsonl"
+        settings = {
+            "model": str(self.model),
+            "data": str(self.data),
+            "metrics": str(metrics),
+            "store": str(self.folder / "store"),
+            "rows": ROWS,
+            "ranks": ranks,
+            "optimizer": OPTIMIZER,
+            "lora": {"r": RANK, "lora_alpha": ALPHA, "lora_dropout": self.options.dropout} if lora else None,
+            "loading": loading,
+        }
+        commands = [[*PEER, "train", json.dumps(settings | {"rank": rank})] for rank in range(ranks)]
+        return Trainer(commands, self.threads(ranks), metrics, metrics.with_suffix(".log"))
 
     def compare(
         self, name: str, peer: str, speed: float, memory: float | None, ranks: int = 1
     ) -> tuple[list[Figure], Training]:
-        lora = (
-            {"r": RANK, "lora_alpha": ALPHA, "lora_dropout": self.options.dropout} if name == "lora" else None
-        )
-        ours, _ = self.train(name, "lora" if lora else None, ranks)
-        theirs = self.train_peer(ours, lora, ranks)
+        lora = name == "lora"
+        trainers = self.ours(name, "lora" if lora else None, ranks), self.peer(name, lora, ranks)
+        run_in_turns(*trainers)
+        ours = our_result(trainers[0])
+        # Adapters start from different random values, so only their first losses are equal.
+        theirs = peer_result(trainers[1], ours, 1 if lora else None)
         return [
             Figure(f"{name}: Braise, tokens/s", ours.tokens_per_second),
             Figure(f"{name}: {peer}, tokens/s", theirs.tokens_per_second),
@@ -243,22 +216,28 @@ class Benchmark:
             Figure(f"{name}: memory ratio", ours.peak_bytes / theirs.peak_bytes, at_most=memory),
         ], ours
 
-    def full(self) -> list[Figure]:
-        best = self.peer("mm-rate", {})[0]["flops_per_second"]
-        figures, ours = self.compare("full", "transformers", speed=1.2, memory=0.8)
-        rate = ours.tokens_per_second * model_flops_per_token(self.options.layers)
+    def share_of_best_product(self, name: str, ours: Training) -> list[Figure]:
+        best = self.ask_peer("mm-rate", {})["flops_per_second"]
+        adapters = ours.trainable_parameters if name == "lora" else None
+        rate = ours.tokens_per_second * model_flops_per_token(self.options.layers, adapters)
         return [
-            *figures,
-            Figure("full: model GFLOP/s", rate / 1e9),
-            Figure("full: best at::mm GFLOP/s", best / 1e9),
-            Figure("full: share of the at::mm rate (goal 0.9)", rate / best),
+            Figure(f"{name}: model GFLOP/s", rate / 1e9),
+            Figure(f"{name}: best at::mm GFLOP/s", best / 1e9),
+            Figure(f"{name}: share of the at::mm rate (goal 0.9)", rate / best),
         ]
 
+    def full(self) -> list[Figure]:
+        figures, ours = self.compare("full", "transformers", speed=1.3, memory=0.8)
+        return figures + self.share_of_best_product("full", ours)
+
     def lora(self) -> list[Figure]:
-        return self.compare("lora", "peft", speed=1.5, memory=0.5)[0]
+        figures, ours = self.compare("lora", "peft", speed=1.7, memory=0.5)
+        return figures + self.share_of_best_product("lora", ours)
 
     def qlora(self) -> list[Figure]:
-        ours, start = self.train("qlora", "qlora_4bit")
+        trainer = self.ours("qlora", "qlora_4bit")
+        run_in_turns(trainer)
+        ours, start = our_result(trainer), start_event(trainer)
         return [
             Figure("qlora: Braise, tokens/s", ours.tokens_per_second),
             Figure("qlora: Braise, peak GB", ours.peak_bytes / 1e9),
@@ -274,12 +253,12 @@ class Benchmark:
         mixtral = Benchmark(self.folder / "experts", self.options)
         mixtral.folder.mkdir()
         mixtral.prepare(MIXTRAL)
-        ours, _ = mixtral.train("plain", None, keys={"moe_load_balancing": "none", "moe_z_loss_coeff": 0})
-        peers = {
-            name: mixtral.train_peer(ours, None, 1, experts_implementation=name)
-            for name in EXPERTS_IMPLEMENTATIONS
-        }
-        balanced, _ = mixtral.train("sinkhorn", None, keys={"moe_load_balancing": "sinkhorn"})
+        plain = mixtral.ours("plain", moe_load_balancing="none", moe_z_loss_coeff=0)
+        sinkhorn = mixtral.ours("sinkhorn", moe_load_balancing="sinkhorn")
+        others = {name: mixtral.peer(name, experts_implementation=name) for name in EXPERTS_IMPLEMENTATIONS}
+        run_in_turns(plain, sinkhorn, *others.values())
+        ours, balanced = our_result(plain), our_result(sinkhorn)
+        peers = {name: peer_result(trainer, ours) for name, trainer in others.items()}
         best = max(peers.values(), key=lambda peer: peer.tokens_per_second)
         return [
             Figure("experts: Braise, tokens/s", ours.tokens_per_second),
@@ -306,8 +285,9 @@ class Benchmark:
             "max_context_width": 64,
             "data": {"train_dir": str(ROOT / "docs" / "performance.md")},
         }
-        seconds = [self.braise(f"tiny-{i}", model, steps=1, timed=True)[1].marker_seconds for i in range(3)]
-        median = statistics.median(float("inf") if value is None else value for value in seconds)
+        trainers = [self.braise(f"tiny-{i}", model, steps=1) for i in range(3)]
+        run_in_turns(*trainers)
+        median = statistics.median(trainer.step_ends[0] for trainer in trainers)
         return [Figure("start: seconds to the end of the first step", median, at_most=1.5)]
 
 

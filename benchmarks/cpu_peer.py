@@ -1,4 +1,4 @@
-"""The PyTorch side of cpu.py, which runs it in a process of its own. Prints one JSON document."""
+"""The PyTorch side of cpu.py, which runs it in a process of its own."""
 
 import argparse
 import json
@@ -47,7 +47,8 @@ def shard(model: Any, settings: dict[str, Any]) -> None:
         fully_shard(module, mesh=mesh)
 
 
-def train(settings: dict[str, Any]) -> dict[str, Any]:
+def train(settings: dict[str, Any]) -> None:
+    """The first rank adds a line to the file `metrics` after each step."""
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(
         settings["model"], dtype=torch.float32, attn_implementation="sdpa", **settings["loading"]
     )
@@ -62,10 +63,9 @@ def train(settings: dict[str, Any]) -> dict[str, Any]:
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, fused=True, **settings["optimizer"])
     rows = [json.loads(line)["input_ids"] for line in Path(settings["data"]).read_text().splitlines()]
-    steps = []
+    facts = {"threads": torch.get_num_threads(), "trainable_parameters": sum(map(torch.numel, parameters))}
     for batch in torch.tensor(rows).split(settings["rows"]):
         ids = batch.chunk(ranks)[settings["rank"]]
-        began = time.perf_counter()
         loss = model(input_ids=ids, labels=ids, use_cache=False).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)
@@ -74,11 +74,11 @@ def train(settings: dict[str, Any]) -> dict[str, Any]:
         total = loss.detach()
         if ranks > 1:
             torch.distributed.all_reduce(total)
-        steps.append({"loss": total.item() / ranks, "step_seconds": time.perf_counter() - began})
+        if settings["rank"] == 0:
+            with Path(settings["metrics"]).open("a") as metrics:
+                print(json.dumps({"loss": total.item() / ranks, **facts}), file=metrics)
     if ranks > 1:
         torch.distributed.destroy_process_group()
-    trainable = sum(parameter.numel() for parameter in parameters)
-    return {"steps": steps, "threads": torch.get_num_threads(), "trainable_parameters": trainable}
 
 
 def main() -> None:
@@ -86,11 +86,12 @@ def main() -> None:
     parser.add_argument("task", choices=["save-model", "mm-rate", "train"])
     parser.add_argument("settings", type=json.loads, nargs="?")
     arguments = parser.parse_args()
-    if arguments.task == "save-model":
-        result = save_model(Path(arguments.settings["model"]), arguments.settings["config"])
+    if arguments.task == "train":
+        train(arguments.settings)
+    elif arguments.task == "save-model":
+        print(json.dumps(save_model(Path(arguments.settings["model"]), arguments.settings["config"])))
     else:
-        result = train(arguments.settings) if arguments.task == "train" else best_mm_rate()
-    print(json.dumps(result))
+        print(json.dumps(best_mm_rate()))
 
 
 if __name__ == "__main__":
