@@ -5,8 +5,10 @@
 #include <hwy/targets.h>
 #include <sys/resource.h>
 
+#include <numeric>
 #include <random>
 
+#include "kernels/cpu/shared_work.h"
 #include "kernels/device.h"
 #include "kernels/kernels.h"
 #include "kernels/twin_check.h"
@@ -56,8 +58,12 @@ TEST_F(Cpu, EveryInstructionSetMatchesTheTwins) {
 TEST_F(Cpu, LargeProductsAreRightAndRepeatable) {
   const int threads = at::get_num_threads();
   for (const at::ScalarType type : {at::kFloat, at::kBFloat16}) {
-    for (const auto [m, n, k] :
-         {std::array<int64_t, 3>{4301, 37, 700}, {41, 1111, 661}, {3, 2001, 333}, {259, 301, 1500}}) {
+    for (const auto [m, n, k] : {std::array<int64_t, 3>{4301, 37, 700},
+                                 {41, 1111, 661},
+                                 {3, 2001, 333},
+                                 {259, 301, 1500},
+                                 {13, 2100, 50},
+                                 {29, 19, 17001}}) {
       const Tensor a = at::randn({m, k}).to(type);
       const Tensor b = at::randn({k, n}).to(type);
       const Tensor wanted = at::mm(a.to(at::kDouble), b.to(at::kDouble)) + 1;
@@ -73,6 +79,50 @@ TEST_F(Cpu, LargeProductsAreRightAndRepeatable) {
       at::set_num_threads(threads);
     }
   }
+}
+
+TEST_F(Cpu, ProductsDoNotDependOnTheThreadCount) {
+  hwy::SetSupportedTargetsForTest(hwy::SupportedTargets() &
+                                  (HWY_AVX2 | HWY_SSE2 | HWY_NEON_WITHOUT_AES | HWY_EMU128));
+  const std::unique_ptr<Kernels> own = make_fused_kernels(at::kCPU, false);
+  const int threads = at::get_num_threads();
+  const Tensor a = at::randn({301, 700});
+  const Tensor b = at::randn({700, 333});
+  const Tensor out = at::ones({2, 301, 333});
+  for (const int64_t run : {0, 1}) {
+    at::set_num_threads(run == 0 ? 1 : 5);
+    own->matmul_(out[run], a, b, true, 0.3);
+  }
+  at::set_num_threads(threads);
+  EXPECT_TRUE(out[0].equal(out[1]));
+}
+
+TEST(SharedWork, DealsEachItemOnce) {
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): the test is meant to repeat
+  for (int round = 0; round < 200; ++round) {
+    std::vector<int> taken(random() % 100);
+    std::vector<int64_t> busy(1 + random() % 9);
+    std::iota(busy.begin(), busy.end(), 0);
+    cpu::SharedWork work(std::ssize(taken), std::ssize(busy));
+    while (!busy.empty()) {
+      // The first workers come more often, so that they run out and take from the others.
+      const auto place = static_cast<int64_t>(std::min(random() % busy.size(), random() % busy.size()));
+      if (const std::optional<int64_t> item = work.take(busy[place])) {
+        ++taken.at(*item);
+      } else {
+        busy.erase(busy.begin() + place);
+      }
+    }
+    ASSERT_EQ(taken, std::vector<int>(taken.size(), 1));
+  }
+}
+
+TEST(SharedWork, LeavesAStalledWorkerOneItem) {
+  cpu::SharedWork work(100, 2);
+  int taken = 0;
+  while (work.take(0)) ++taken;
+  EXPECT_EQ(taken, 99);
+  EXPECT_EQ(work.take(1), 50);
 }
 
 TEST_F(Cpu, LongAttentionIsRightAndRepeatable) {

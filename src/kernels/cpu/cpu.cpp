@@ -281,15 +281,11 @@ class SimdKernels final : public Kernels {
   }
 
  private:
-  // Measured on AVX2 (Zen 3), in fp32: MKL is up to a tenth faster on large products whose `b` is row-major,
-  // as in the backward pass, and ours is level or ahead on the rest. With AVX-512, and above all with bf16
+  // On AVX2 (Zen 3) our product is level with MKL's or ahead. With AVX-512, and above all with bf16
   // instructions, LibTorch has kernels made for the machine, while ours has not been measured.
   bool library_is_better(const Tensor& out, const Tensor& a, const Tensor& b) const {
     if (a.scalar_type() != out.scalar_type() || b.scalar_type() != out.scalar_type()) return false;
-    if (out.scalar_type() != at::kFloat) return (targets_ & (HWY_AVX3_ZEN4 | HWY_AVX3_SPR)) != 0;
-    constexpr int64_t kLarge = 256;
-    const bool large = std::min({a.size(0), a.size(1), b.size(1)}) >= kLarge;
-    return (targets_ & HWY_AVX3) != 0 || (large && b.stride(1) == 1);
+    return (targets_ & (out.scalar_type() == at::kFloat ? HWY_AVX3 : HWY_AVX3_ZEN4 | HWY_AVX3_SPR)) != 0;
   }
 
   const int64_t targets_ = hwy::SupportedTargets();

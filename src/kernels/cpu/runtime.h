@@ -4,16 +4,11 @@
 #include <functional>
 #include <memory>
 
+#include "base/numbers.h"
+
 // LibTorch's threads and memory, for the SIMD files, which are compiled once for each instruction set and so
 // include none of its headers.
 namespace braise::cpu {
-
-constexpr int64_t divide_up(int64_t value, int64_t divisor) {
-  return (value + divisor - 1) / divisor;
-}
-constexpr int64_t round_up(int64_t value, int64_t multiple) {
-  return divide_up(value, multiple) * multiple;
-}
 
 int64_t thread_count();
 

@@ -103,22 +103,26 @@ inline constexpr int64_t kTileRows = 6;
 inline constexpr int64_t kTileVectors = HWY_ARCH_ARM_A64 || kLanes == 16 ? 4 : 2;
 inline constexpr int64_t kTileColumns = kTileVectors * kLanes;
 
-// c[rows, columns] = alpha * a[rows, depth] b[depth, columns], added to c if `accumulate`, on one thread. `b`
-// is read in panels of kTileColumns, and the last one must be whole.
+// c[rows, columns] = alpha * a[rows, depth] b[depth, columns], added to c if `accumulate`, on one thread. `a`
+// is read in strips of kTileRows, and one of its strides is 1. `b` is read in panels of kTileColumns, and the
+// last one must be whole.
 struct Product {
   int64_t rows, columns, depth;
   float* c;
   int64_t c_stride;
   const float* a;
   int64_t a_row_stride, a_depth_stride;
+  int64_t a_strip_stride = kTileRows * a_row_stride;
   const float* b;
   int64_t b_depth_stride;
   int64_t b_panel_stride = kTileColumns;
   bool accumulate = false;
   float alpha = 1;
+  // The `a` of the next product, with the same strides, to be brought into the cache meanwhile.
+  const float* next_a = a;
 };
 
-// The rest is in matmul.cpp.
+// The rest is in tiles.cpp.
 void multiply(const Product& product);
 
 // Writes `count` values as fp32, then zeros up to `padded`, a multiple of kLanes.

@@ -1,0 +1,180 @@
+// The innermost loops of matrix products and of attention: one thread, with its operands in the cache.
+#include <hwy/cache_control.h>
+
+#include <algorithm>
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/tiles.cpp"
+#include <hwy/foreach_target.h>
+
+#include "kernels/cpu/vectors.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace braise::cpu::HWY_NAMESPACE {
+namespace {
+
+struct Strides {
+  int64_t a_row, a_depth, b_depth;
+};
+
+// The sums of one tile, which stay in registers.
+template <int kRows>
+class Tile {
+ public:
+  // One prefetch in each step, with no branch, is free. A burst of them would stall the arithmetic.
+  HWY_INLINE Tile(const float* a, const float* b, int64_t depth, const Strides& strides,
+                  const float* wanted) {
+#pragma GCC unroll 32
+    for (Vector& sum : sums_) sum = splat(0);
+#pragma GCC unroll 4
+    for (; depth > 0; --depth, a += strides.a_depth, b += strides.b_depth, wanted += strides.a_depth) {
+      hwy::Prefetch(wanted);
+#pragma GCC unroll 8
+      for (int row = 0; row < kRows; ++row) {
+        const Vector factor = splat(a[row * strides.a_row]);
+#pragma GCC unroll 8
+        for (int v = 0; v < kTileVectors; ++v) {
+          Vector& sum = sums_[row * kTileVectors + v];
+          sum = hn::MulAdd(factor, load(b + v * kLanes), sum);
+        }
+      }
+    }
+  }
+
+  template <bool kAccumulate>
+  HWY_INLINE void write(float* c, int64_t c_stride, float alpha) const {
+#pragma GCC unroll 8
+    for (int row = 0; row < kRows; ++row, c += c_stride) {
+#pragma GCC unroll 8
+      for (int v = 0; v < kTileVectors; ++v) {
+        const Vector sum = sums_[row * kTileVectors + v];
+        float* const to = c + v * kLanes;
+        store(kAccumulate ? hn::MulAdd(sum, splat(alpha), load(to)) : sum * splat(alpha), to);
+      }
+    }
+  }
+
+ private:
+  Vector sums_[kRows * kTileVectors];
+};
+
+// `panel` is one tile wide, and its rows are a multiple of kRows.
+template <int kRows>
+HWY_INLINE void multiply_panel(const Product& panel, const Strides& strides) {
+  const int64_t c_stride = panel.c_stride;
+  float* c = panel.c;
+  int64_t strip = 0;
+  for (int64_t left = panel.rows; left > 0;
+       left -= kRows, c += kRows * c_stride, strip += panel.a_strip_stride) {
+#pragma GCC unroll 8
+    for (int row = 0; row < kRows; ++row) hwy::Prefetch(c + row * c_stride + kTileColumns - 1);
+    const Tile<kRows> tile(panel.a + strip, panel.b, panel.depth, strides, panel.next_a + strip);
+    if (panel.accumulate) {
+      tile.template write<true>(c, c_stride, panel.alpha);
+    } else {
+      tile.template write<false>(c, c_stride, panel.alpha);
+    }
+  }
+}
+
+template <int kRows>
+HWY_NOINLINE void multiply_short_strip(const Product& panel) {
+  multiply_panel<kRows>(panel, {panel.a_row_stride, panel.a_depth_stride, panel.b_depth_stride});
+}
+
+// A stride that the compiler knows takes no register and no instruction.
+HWY_NOINLINE void multiply_whole_strips(const Product& panel) {
+  const bool packed_b = panel.b_depth_stride == kTileColumns;
+  if (panel.a_depth_stride == 1) {
+    if (packed_b) return multiply_panel<kTileRows>(panel, {panel.a_row_stride, 1, kTileColumns});
+    return multiply_panel<kTileRows>(panel, {panel.a_row_stride, 1, panel.b_depth_stride});
+  }
+  if (packed_b && panel.a_depth_stride == kTileRows)
+    return multiply_panel<kTileRows>(panel, {1, kTileRows, kTileColumns});
+  multiply_panel<kTileRows>(panel, {1, panel.a_depth_stride, panel.b_depth_stride});
+}
+
+// A panel narrower than a tile goes through a whole one, strip by strip, and rounds as that would.
+void multiply_narrow_panel(const Product& panel) {
+  float tile[kTileRows * kTileColumns] = {};
+  Product strip = panel;
+  strip.columns = kTileColumns;
+  strip.c = tile;
+  strip.c_stride = kTileColumns;
+  for (int64_t first = 0; first < panel.rows; first += kTileRows) {
+    strip.rows = std::min(kTileRows, panel.rows - first);
+    strip.next_a = strip.a = panel.a + first / kTileRows * panel.a_strip_stride;
+    float* const c = panel.c + first * panel.c_stride;
+    for (int64_t row = 0; panel.accumulate && row < strip.rows; ++row)
+      std::copy_n(c + row * panel.c_stride, panel.columns, tile + row * kTileColumns);
+    multiply(strip);
+    for (int64_t row = 0; row < strip.rows; ++row)
+      std::copy_n(tile + row * kTileColumns, panel.columns, c + row * panel.c_stride);
+  }
+}
+
+}  // namespace
+
+void multiply(const Product& product) {
+  constexpr void (*kShortStrips[kTileRows - 1])(const Product&) = {
+      multiply_short_strip<1>, multiply_short_strip<2>, multiply_short_strip<3>, multiply_short_strip<4>,
+      multiply_short_strip<5>};
+  const int64_t strips = product.rows / kTileRows;
+  const int64_t rest = product.rows % kTileRows;
+  Product panel = product;
+  for (int64_t index = 0; index * kTileColumns < product.columns;
+       ++index, panel.b += product.b_panel_stride) {
+    panel.a = product.a;
+    panel.c = product.c + index * kTileColumns;
+    panel.columns = product.columns - index * kTileColumns;
+    if (panel.columns < kTileColumns) {
+      panel.rows = product.rows;
+      return multiply_narrow_panel(panel);
+    }
+    // The first panels each fetch one row of every strip.
+    panel.next_a = index < kTileRows ? product.next_a + index * product.a_row_stride : product.a;
+    panel.rows = strips * kTileRows;
+    multiply_whole_strips(panel);
+    if (rest == 0) continue;
+    panel.next_a = panel.a += strips * product.a_strip_stride;
+    panel.c += panel.rows * product.c_stride;
+    panel.rows = rest;
+    kShortStrips[rest - 1](panel);
+  }
+}
+
+void widen(float* to, Values from, int64_t count, int64_t padded) {
+  int64_t i = 0;
+  if (from.is_bf16) {
+    for (; i + kLanes <= count; i += kLanes) store(load(from + i), to + i);
+  } else {
+    for (; i + kLanes <= count; i += kLanes) store(load(from.floats() + i), to + i);
+  }
+  for (; i < padded; i += kLanes) store(i < count ? load_part(from + i, count - i) : splat(0), to + i);
+}
+
+void transpose(float* to, int64_t to_stride, const float* from, int64_t from_stride, int64_t rows,
+               int64_t columns) {
+  const hn::FixedTag<float, 4> four;
+  for (int64_t column = 0; column < columns; column += 4) {
+    for (int64_t row = 0; row < rows; row += 4) {
+      const float* in = from + row * from_stride + column;
+      const auto row0 = hn::LoadU(four, in);
+      const auto row1 = hn::LoadU(four, in + from_stride);
+      const auto row2 = hn::LoadU(four, in + 2 * from_stride);
+      const auto row3 = hn::LoadU(four, in + 3 * from_stride);
+      const auto even_low = hn::InterleaveLower(four, row0, row2);
+      const auto odd_low = hn::InterleaveLower(four, row1, row3);
+      const auto even_high = hn::InterleaveUpper(four, row0, row2);
+      const auto odd_high = hn::InterleaveUpper(four, row1, row3);
+      float* out = to + column * to_stride + row;
+      hn::StoreU(hn::InterleaveLower(four, even_low, odd_low), four, out);
+      hn::StoreU(hn::InterleaveUpper(four, even_low, odd_low), four, out + to_stride);
+      hn::StoreU(hn::InterleaveLower(four, even_high, odd_high), four, out + 2 * to_stride);
+      hn::StoreU(hn::InterleaveUpper(four, even_high, odd_high), four, out + 3 * to_stride);
+    }
+  }
+}
+
+}  // namespace braise::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
