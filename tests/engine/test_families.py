@@ -425,8 +425,7 @@ def test_the_real_gpt2_matches_transformers(braise):
     expected = train_reference(reference, in_steps(rows, 2), peak=5e-5)
     run.train("model.lr_decay_iters=10", "trainer.max_steps=1")
     found = as_transformers_has(run.first_gradients(), reference.config)
-    # h.10.ln_2.weight is 1.1e-4 away, through the rounding of the head's backward product.
-    assert_close_tensors(found, expected.first_gradients, tolerance=2e-4)
+    assert_close_tensors(found, expected.first_gradients)
     assert run.train().series("loss") == pytest.approx(expected.losses, rel=1e-4)
     ids = rows[0]["input_ids"]
     assert relative_error(run.logits(ids), load(run.folder / "model")(torch.tensor([ids])).logits[0]) < 1e-5
