@@ -14,6 +14,7 @@ constexpr size_t kMaxConfigMapBytes = size_t{1} << 20;
 
 constexpr const char* kRunKey = "exp_manager.exp_dir";
 constexpr const char* kSavesKey = "exp_manager.checkpoint_dir";
+constexpr const char* kLogsKey = "exp_manager.explicit_log_dir";
 constexpr const char* kFinalExportKey = "exp_manager.export_full_model.final_export_dir";
 
 // A relative path starts in `work_dir`.
@@ -51,7 +52,15 @@ void check_paths(Submission& submission, const KubernetesSettings& settings,
   }
 }
 
-// `saves_key` names the folder of the checkpoints.
+// The key that names the folder of the checkpoints. The Neuron trainer saves beside its logs.
+const char* find_saves_key(const Submission& submission) {
+  const auto is_named = [&](const char* key) {
+    return std::ranges::count(submission.paths, key, &NamedPath::key) > 0;
+  };
+  if (is_named(kSavesKey) || is_in_bucket(submission.configuration, kSavesKey)) return kSavesKey;
+  return submission.kind == ClusterWorkload::Kind::kCommand && is_named(kLogsKey) ? kLogsKey : kRunKey;
+}
+
 bool keeps_results(const Submission& submission, const std::string& saves_key,
                    const std::vector<std::string>& lasting) {
   if (submission.kind == ClusterWorkload::Kind::kCommand) {
@@ -71,9 +80,7 @@ bool keeps_results(const Submission& submission, const std::string& saves_key,
 
 // Otherwise the job would be paid for, succeed, and leave nothing.
 void check_results_are_kept(Submission& submission, const KubernetesSettings& settings) {
-  const bool names_saves = std::ranges::count(submission.paths, kSavesKey, &NamedPath::key) > 0 ||
-                           is_in_bucket(submission.configuration, kSavesKey);
-  const char* saves_key = names_saves ? kSavesKey : kRunKey;
+  const char* saves_key = find_saves_key(submission);
   if (!submission.must_keep_results || keeps_results(submission, saves_key, settings.lasting_folders)) return;
   const bool is_recipe = submission.kind == ClusterWorkload::Kind::kRecipe;
   submission.needs.push_back(

@@ -403,7 +403,8 @@ class RequestBuilder {
     };
     // Unlike ours, another trainer leaves no copy of its model in opt_ml::kModel.
     const std::string& saves = submission_.checkpoint_folder;
-    if (submission_.must_keep_results && saves.starts_with('/') && !is_kept(saves)) {
+    const bool in_container = !saves.empty() && saves.find("://") == std::string::npos;
+    if (submission_.must_keep_results && in_container && !is_kept(saves)) {
       problems_.add("the checkpoints would be in {}, which SageMaker discards when the job ends; set {}={}",
                     saves, kSavesKey, synced);
     }

@@ -116,7 +116,7 @@ void warn_of_what_is_unchecked(const LoadedJob& loaded) {
 
 void warn_of_needs(const std::vector<Need>& needs) {
   if (needs.empty()) return;
-  std::string text = "the launch files hold placeholders. A submission is refused until these are given:";
+  std::string text = "the launch files are not ready to submit, and may hold placeholders. Still needed:";
   for (const Need& need : needs) text += fmt::format("\n  - {}", need.message);
   print_warning(text);
 }

@@ -123,6 +123,23 @@ void place_checkpoints(const Settings& settings, Json& recipe, ClusterWorkload& 
   if (manager["resume_if_exists"] == true) workload.environment["BRAISE_NEURON_CHECKPOINTS"] = folder;
 }
 
+// The trainer exports nothing, and two of upstream's files turn its checkpoints off.
+void check_something_is_saved(const Json& recipe, ClusterWorkload& workload) {
+  const Json& manager = recipe["exp_manager"];
+  const Json& policy = manager["checkpoint_callback_params"];
+  const Json& period = policy["every_n_train_steps"];
+  const bool on_the_way = policy["save_top_k"] != 0 && period > 0 && period <= recipe["trainer"]["max_steps"];
+  const bool is_on = manager["create_checkpoint_callback"] == true;
+  if (!workload.must_keep_results || (is_on && (on_the_way || policy["save_last"] == true))) return;
+  const char* switch_key = "exp_manager.create_checkpoint_callback";
+  const char* key = is_on ? "exp_manager.checkpoint_callback_params.save_last" : switch_key;
+  workload.needs.push_back(
+      {key,
+       fmt::format("the Neuron trainer would save no checkpoint, so the trained model would be lost; add "
+                   "{}=true. For a trial that keeps nothing, add the override {}=false",
+                   key, switch_key)});
+}
+
 void read_code(Settings& settings, LoadedJob& loaded) {
   ClusterWorkload& workload = loaded.workload;
   settings.fall_back("git.repo_url_or_path", kRepository);
@@ -220,6 +237,7 @@ void read_neuron_workload(Settings& settings, const Secrets& secrets, LoadedJob&
   read_code(settings, loaded);
 
   set_variables(settings, recipe, loaded);
+  check_something_is_saved(recipe, workload);
   add_files(settings, secrets, recipe, workload);
   finish_workload(loaded);
 }

@@ -36,8 +36,8 @@ struct NamedPath {
   bool output = false;  // The job creates it.
 };
 
-// A key for which no default could be right. A dry run renders a placeholder for it, and a submission is
-// refused.
+// A key for which no default could be right. A dry run goes on, with a placeholder where the files need a
+// value, and a submission is refused.
 struct Need {
   std::string key;
   std::string message;  // What is wrong, and how to mend it.

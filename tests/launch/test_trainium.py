@@ -11,6 +11,7 @@ import yaml
 from support.awkward import files_holding
 from support.catalog import CLUSTERS, ECR_IMAGE, launch_files, needed_keys
 from support.kubernetes import Cluster, container_of, read_manifests
+from support.runs import POLICY
 from support.sagemaker import render
 from support.stand_ins import write_script
 
@@ -18,6 +19,8 @@ PRETRAIN = "training/llama/hf_llama3_8b_seq8k_trn1x4_pretrain"
 SFT = "fine-tuning/llama/hf_llama3_8b_seq8k_trn1_fine_tuning"
 DATA = "data.train_dir=/fsx/rows.jsonl"
 TUNING = ["exp_manager.resume_from_checkpoint=/fsx/converted", "data.tokenizer.type=/fsx/tokenizer"]
+LOGS = "exp_manager.explicit_log_dir"
+NO_SAVES = [f"{POLICY}.every_n_train_steps=-1", f"{POLICY}.save_last=false"]
 TOOLS = Path(sys.executable).parent
 
 # It reads its configuration as the real one does.
@@ -144,6 +147,12 @@ def test_what_the_trainer_would_not_follow_is_refused(braise, overrides, complai
         (["cluster=slurm", "data.train_dir=s3://bucket/rows"], "data.train_dir", "data.train_dir is a URL"),
         (["cluster=k8s", DATA], "cluster.persistent_volume_claims", "would be lost with the pods"),
         ([*CLUSTERS["k8s"], DATA, "exp_manager.exp_dir=/run"], "exp_manager.exp_dir", "would be lost"),
+        ([*CLUSTERS["k8s"], DATA, f"{LOGS}=/logs"], LOGS, f"Put {LOGS} under"),
+        (
+            ["cluster=slurm", "check_paths=false", DATA, *NO_SAVES],
+            f"{POLICY}.save_last",
+            "would save no checkpoint",
+        ),
         ([*CLUSTERS["sm_jobs"], DATA], "container", "cluster.region to get AWS's Neuron image"),
     ],
 )
@@ -154,15 +163,25 @@ def test_what_a_dry_run_does_without_is_refused_in_earnest(braise, words, key, c
     assert needed_keys(braise.json("run", PRETRAIN, *words, "--dry-run")) == [key]
 
 
-def test_checkpoints_that_sagemaker_would_discard_are_refused(braise):
+@pytest.mark.parametrize(
+    "mend",
+    [f"{POLICY}.every_n_train_steps=10", "exp_manager.create_checkpoint_callback=false", "run.compile=1"],
+)
+def test_periodic_saves_a_trial_and_a_compile_pass_need_no_last_checkpoint(braise, mend):
+    report = braise.json("run", PRETRAIN, "cluster=slurm", DATA, *NO_SAVES, mend, "--dry-run")
+    assert needed_keys(report) == []
+
+
+@pytest.mark.parametrize("folder", ["/saves", "saves"])
+def test_checkpoints_that_sagemaker_would_discard_are_refused(braise, folder):
     words = [
         PRETRAIN,
         *CLUSTERS["sm_jobs"],
         DATA,
         f"container={ECR_IMAGE}",
-        "exp_manager.checkpoint_dir=/saves",
+        f"exp_manager.checkpoint_dir={folder}",
     ]
-    assert "/saves/hf_llama/checkpoints, which SageMaker discards" in braise.refuses(
+    assert f"{folder}/hf_llama/checkpoints, which SageMaker discards" in braise.refuses(
         "run", *words, "--dry-run"
     )
 

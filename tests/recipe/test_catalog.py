@@ -243,6 +243,8 @@ def expected_needs(entry, cluster, form):
         needs |= {"container"}
     if cluster == "k8s" and not is_synthetic:
         needs |= {"cluster.persistent_volume_claims"}
+    if on_trainium and "trn1x4" not in name:
+        needs |= {"exp_manager.checkpoint_callback_params.save_last"}
     if form == "s3" and "megatron" in name:
         needs |= {"model.data.data_prefix", "model.tokenizer.model"}
     if form == "s3" and on_trainium:
