@@ -63,6 +63,31 @@ class CaseMaker {
     }
   }
 
+  // Queries, keys and values lie side by side, as a fused projection leaves them.
+  void whole_rows_attention(int64_t head_size) {
+    constexpr int32_t kLength = 256;
+    constexpr int32_t kTokens = 2 * kLength;
+    constexpr int64_t kHeads = 4;
+    constexpr int64_t kKeyHeads = 2;
+    const Tensors inputs{values({kTokens, kHeads + 2 * kKeyHeads, head_size}),
+                         values({kTokens, kHeads, head_size})};
+    for (const bool backward : {false, true}) {
+      run(
+          backward ? "attention_backward" : "attention", inputs, 2 * product_noise(),
+          [&](const Kernels& kernels, const Tensors& in) -> Tensors {
+            const Documents documents({0, kLength, kTokens}, {0, kLength, kTokens}, in[0].device());
+            const Tensors heads = in[0].split_with_sizes({kHeads, kKeyHeads, kKeyHeads}, 1);
+            const Attended attended =
+                kernels.attention(heads[0], heads[1], heads[2], documents, /*window=*/0);
+            if (!backward) return {attended.output};
+            const AttentionGradients found = kernels.attention_backward(in[1], heads[0], heads[1], heads[2],
+                                                                        attended, documents, /*window=*/0);
+            return {found.query, found.key, found.value};
+          },
+          "documents of one length");
+    }
+  }
+
  private:
   // `usual` in the first round. Later, any size up to `largest`, with small ones as likely as large ones.
   int64_t size(int64_t usual, int64_t largest) {
@@ -464,9 +489,11 @@ class CaseMaker {
 
 }  // namespace
 
-void for_each_twin_case(at::Device device, at::ScalarType type, CheckDepth depth, Draws& draws,
-                        const Visit& visit) {
-  CaseMaker(device, type, draws, visit).make_all(depth);
+void for_each_twin_case(at::Device device, at::ScalarType type, CheckDepth depth,
+                        int64_t whole_rows_head_size, Draws& draws, const Visit& visit) {
+  CaseMaker maker(device, type, draws, visit);
+  maker.make_all(depth);
+  if (whole_rows_head_size > 0) maker.whole_rows_attention(whole_rows_head_size);
 }
 
 }  // namespace braise

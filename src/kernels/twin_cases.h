@@ -43,7 +43,8 @@ class Draws {
 };
 
 // A case is valid only while `visit` runs.
-void for_each_twin_case(at::Device device, at::ScalarType type, CheckDepth depth, Draws& draws,
+void for_each_twin_case(at::Device device, at::ScalarType type, CheckDepth depth,
+                        int64_t whole_rows_head_size, Draws& draws,
                         const std::function<void(const TwinCase&)>& visit);
 
 }  // namespace braise

@@ -118,7 +118,7 @@ std::vector<TwinMismatch> check_against_twins(const Kernels& kernels, at::Device
   Draws draws(seed);
   Checker checker(kernels, device, draws);
   std::vector<TwinMismatch> mismatches;
-  for_each_twin_case(device, type, depth, draws, [&](const TwinCase& test) {
+  for_each_twin_case(device, type, depth, wanted.whole_rows_head_size, draws, [&](const TwinCase& test) {
     if (test.kernel.starts_with("grouped_") && !wanted.grouped) return;
     if (test.kernel.starts_with("fp8_") && !wanted.fp8) return;
     if (std::ranges::count(mismatches, test.kernel, &TwinMismatch::kernel) > 0) return;

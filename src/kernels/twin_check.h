@@ -16,11 +16,13 @@ enum class CheckDepth {
   kThorough,
 };
 
-// Products for which a GPU's libraries have kernels of their own. Their failure should not stop a run that
+// Operations for which a GPU's libraries have kernels of their own. Their failure should not stop a run that
 // never calls them.
 struct OptionalKernels {
   bool grouped = true;
   bool fp8 = true;
+  // Attention over documents of one round length, which may go to cuDNN, with heads of this size. 0: none.
+  int64_t whole_rows_head_size = 0;
 };
 
 struct TwinMismatch {

@@ -30,8 +30,12 @@ at::Device choose_device(Accelerator wanted, int64_t local_rank) {
 
 // A driver, library or chip that computes wrongly must stop the run before it costs anything.
 void check_kernels(const Job& job, const Placement& placement, const DeviceInfo& device) {
-  const OptionalKernels used{.grouped = job.model.architecture.experts > 0,
-                             .fp8 = job.compute.fp8.has_value()};
+  const Architecture& architecture = job.model.architecture;
+  // Even packed rows may come out as documents of one length, far into a run.
+  const bool may_use_cudnn = placement.device.is_cuda() && placement.dtype == at::kBFloat16;
+  const OptionalKernels used{.grouped = architecture.experts > 0,
+                             .fp8 = job.compute.fp8.has_value(),
+                             .whole_rows_head_size = may_use_cudnn ? architecture.head_dim : 0};
   std::vector<std::string> lines;
   for (const TwinMismatch& mismatch : check_against_twins(
            placement.kernels, placement.device, placement.dtype, CheckDepth::kQuick, /*seed=*/0, used)) {

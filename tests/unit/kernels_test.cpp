@@ -286,6 +286,31 @@ TEST(TwinCheck, PassesOverWhatARunDoesNotUse) {
   EXPECT_EQ(faults({.fp8 = false}), 0U);
 }
 
+// As a library would be that takes only documents of one round length, and heads of one size.
+class FaultyOnWholeRows : public Kernels {
+  Attended attention(const Tensor& query, const Tensor& key, const Tensor& value, const Documents& documents,
+                     int64_t window) const override {
+    Attended attended = Kernels::attention(query, key, value, documents, window);
+    if (documents.query_offsets[1] % 256 == 0 && query.size(2) == 128) attended.output[-1].neg_();
+    return attended;
+  }
+};
+
+TEST(TwinCheck, TriesAttentionOverWholeRowsAtTheModelsHeadSize) {
+  const auto faults = [](const Kernels& kernels, at::Device device, int64_t head_size) {
+    std::string found;
+    for (const TwinMismatch& mismatch : check_against_twins(
+             kernels, device, at::kBFloat16, CheckDepth::kQuick, 0, {.whole_rows_head_size = head_size})) {
+      found += mismatch.kernel;
+    }
+    return found;
+  };
+  EXPECT_EQ(faults(FaultyOnWholeRows(), at::kCPU, 128), "attention");
+  EXPECT_EQ(faults(FaultyOnWholeRows(), at::kCPU, 0), "");
+  const auto fused = make_fused_kernels(test_device(), /*deterministic=*/false);
+  for (const int64_t head_size : {64, 128}) EXPECT_EQ(faults(*fused, test_device(), head_size), "");
+}
+
 TEST(Fused, MatchesTheTwins) {
   const at::Device device = test_device();
   for (const uint64_t seed : {1, 2}) {
