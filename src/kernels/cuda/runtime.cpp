@@ -4,6 +4,7 @@
 #include <ATen/cuda/CUDAEvent.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAStream.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -122,11 +123,12 @@ bool available() {
   if (status == cudaSuccess) return count > 0;
   int driver = 0;  // It stays 0 if none is installed.
   cudaDriverGetVersion(&driver);
-  if (status == cudaErrorNoDevice || driver == 0) return false;
+  // An image shared with GPU nodes brings the driver's library, of whatever age, to machines with no GPU.
+  const bool has_device = ::access("/dev/nvidiactl", F_OK) == 0;
+  if (status == cudaErrorNoDevice || driver == 0 || !has_device) return false;
   fail(
-      "this machine has an NVIDIA driver, but CUDA does not start: {}. Braise needs driver 580 or later; see "
-      "what "
-      "nvidia-smi says, or set trainer.accelerator=cpu",
+      "this machine has an NVIDIA driver, but CUDA does not start: {}. Braise needs driver 580 or later; "
+      "see what nvidia-smi says, or set trainer.accelerator=cpu",
       cudaGetErrorString(status));
 }
 
@@ -144,14 +146,7 @@ void initialize(at::Device device, bool deterministic) {
   // NVIDIA's PyTorch containers turn TF32 on through the environment.
   context.setAllowTF32CuBLAS(false);
   context.lazyInitDevice(at::kCUDA);
-  const c10::DeviceIndex index = std::max<c10::DeviceIndex>(device.index(), 0);
-  if (const int visible = c10::cuda::device_count(); index >= visible) {
-    refuse(
-        "This rank needs GPU number {}, but sees only {} GPU(s). Lower trainer.devices, or check "
-        "CUDA_VISIBLE_DEVICES.",
-        int{index}, visible);
-  }
-  c10::cuda::set_device(index);
+  c10::cuda::set_device(std::max<c10::DeviceIndex>(device.index(), 0));
 
   const cudaDeviceProp& properties = *at::cuda::getCurrentDeviceProperties();
   if (properties.major < 8) {
