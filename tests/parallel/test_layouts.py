@@ -176,6 +176,9 @@ def test_low_precision_differs_between_layouts_only_by_rounding(trainings, metho
     assert_close_tensors(run.first_gradients(), alone.first_gradients(), 0.06)
     if method == "fp8":
         assert_close_tensors(run.state("amax_history", 1), alone.state("amax_history", 1), 0.05)
+        # The first step is not quantized. Later, rounding alone moves a tensor's moment by up to a fifth.
+        assert_close_tensors(run.state("amax_history"), alone.state("amax_history"), 0.1)
+        assert_close_tensors(run.state("exp_avg"), alone.state("exp_avg"), 0.3)
 
     resumed = trainings.run(f"{method}-{layout}-resumed", method).train(
         *layout.overrides, "trainer.max_steps=4"
