@@ -13,6 +13,7 @@ namespace {
 
 constexpr size_t kNamesShown = 4;
 constexpr const char* kBaseRecord = "braise_base.json";
+constexpr int kBaseRecordVersion = 1;
 // Older checkpoints stored the rotary frequencies and causal masks, which follow from the configuration.
 constexpr std::string_view kBuffers[] = {"rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias",
                                          ".attention.bias", ".attention.masked_bias"};
@@ -70,6 +71,18 @@ std::string fingerprint(const TensorFiles& files) {
     files.release_pages();
   }
   return hasher.hex();
+}
+
+std::string recorded_base_fingerprint(const fs::path& file) {
+  const Json record = read_json(file);
+  const auto field = [&](const char* name) { return record.contains(name) ? record[name] : Json(); };
+  if (field("version") != kBaseRecordVersion || !field("weights_fingerprint").is_string()) {
+    refuse(
+        "{} is damaged or from a newer Braise; update Braise, or delete it to use the adapter without a "
+        "check of its base",
+        file.string());
+  }
+  return field("weights_fingerprint").get<std::string>();
 }
 
 bool is_off(const Json& value) {
@@ -175,11 +188,10 @@ void check_adapter(const LoraSpec& lora, const Architecture& architecture, const
                  folder.string(), found);
   };
   if (!base.empty() && fs::exists(folder / kBaseRecord) &&
-      read_json(folder / kBaseRecord)["weights_fingerprint"] != fingerprint(TensorFiles::open_model(base))) {
+      recorded_base_fingerprint(folder / kBaseRecord) != fingerprint(TensorFiles::open_model(base))) {
     problems.add(
         "the adapter in {} was trained on other base weights than those in {}. Name its own base, which is "
-        "not "
-        "its merged model; or delete its {} to use it on this one",
+        "not its merged model; or delete its {} to use it on this one",
         folder.string(), base.string(), kBaseRecord);
   }
   compare("rank", lora.rank, stored.rank);
@@ -210,9 +222,9 @@ void write_adapter_config(const fs::path& folder, const LoraSpec& lora, const Mo
   if (!base.weights_dir.empty()) {
     const bool from_hub = base.weights_dir.find("/models--") != std::string::npos && !fs::exists(base.source);
     if (!from_hub || base.source.empty()) base_model = fs::weakly_canonical(base.weights_dir);
-    write_json(
-        folder / kBaseRecord,
-        {{"version", 1}, {"weights_fingerprint", fingerprint(TensorFiles::open_model(base.weights_dir))}});
+    write_json(folder / kBaseRecord,
+               {{"version", kBaseRecordVersion},
+                {"weights_fingerprint", fingerprint(TensorFiles::open_model(base.weights_dir))}});
   }
   const bool transposed =
       std::ranges::any_of(list_tensors(describe_model(base.architecture, std::nullopt), Storage::kTrainable),

@@ -9,6 +9,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import xxhash
 from support.programs import series
 from support.runs import engine
 
@@ -49,6 +50,41 @@ def test_a_stored_checkpoint_exports_what_it_did(braise):
     braise("export", "results/full/checkpoints/sharded/step_3", "--output", "again")
     before, after = (braise.folder / name / "model.safetensors" for name in ("results/full/model", "again"))
     assert before.read_bytes() == after.read_bytes()
+
+
+def test_an_export_with_a_stored_record_is_replaced(braise):
+    shutil.copytree(HERE / "version-1", braise.folder, symlinks=True, dirs_exist_ok=True)
+    source = "results/full/checkpoints/full/steps_3"
+    output = Path(shutil.copytree(braise.folder / source, braise.folder / "earlier"))
+    # The record holds a hash of its source's path, which lay under /example.
+    then, now = (
+        xxhash.xxh3_128_hexdigest(f"{root}/{source}".encode()) for root in ("/example", braise.folder)
+    )
+    record = (HERE / "version-1-records/braise-export.json").read_text()
+    (output / ".braise-export.json").write_text(record)
+    assert "other than an earlier export" in braise.refuses("export", source, "--output", output)
+    (output / ".braise-export.json").write_text(record.replace(then, now))
+    braise("export", source, "--output", output)
+
+
+@pytest.fixture
+def adapter_with_stored_record(braise):
+    shutil.copytree(HERE / "version-1", braise.folder, symlinks=True, dirs_exist_ok=True)
+    checkpoint = "results/lora/checkpoints/peft_sharded/step_3"
+    braise("export", checkpoint, "--base-model", "results/full/model", "--adapter", "--output", "adapter")
+    return Path(shutil.copy(HERE / "version-1-records/braise_base.json", braise.folder / "adapter"))
+
+
+def test_a_stored_record_of_a_base_still_knows_it(braise, adapter_with_stored_record):
+    braise("export", "adapter", "--output", "merged")
+    assert "other base weights" in braise.refuses("export", "adapter", "--base-model", "merged")
+
+
+@pytest.mark.parametrize("change", [{"version": 2}, {"weights_fingerprint": None}], ids=["newer", "damaged"])
+def test_an_unreadable_record_of_a_base_is_refused(braise, adapter_with_stored_record, change):
+    record = adapter_with_stored_record
+    record.write_text(json.dumps(json.loads(record.read_text()) | change))
+    assert "braise_base.json is damaged or from a newer Braise" in braise.refuses("export", "adapter")
 
 
 def test_a_stored_record_of_attempts_is_continued(braise):
