@@ -75,6 +75,17 @@ std::optional<Manifest> last_saved(const fs::path& checkpoint_dir) {
   }
 }
 
+// A save that a kill left whole here but not yet renamed. Another node's disk may have published it, and then
+// the engine finishes the job.
+std::optional<Manifest> staged_checkpoint(const Job& job) {
+  if (job.parallel.nodes == 1) return std::nullopt;
+  std::error_code absent;
+  for (const auto& entry : fs::directory_iterator(checkpoint_path(job, 0).parent_path(), absent)) {
+    if (destination_of_partial(entry) && is_present(manifest_path(entry))) return read_manifest(entry);
+  }
+  return std::nullopt;
+}
+
 std::optional<Job> readable_run_job(const fs::path& run_dir) {
   try {
     return read_run_job(run_dir);
@@ -264,6 +275,8 @@ StartingPoint find_starting_point(const Job& job, bool starts_over, bool begun) 
     }
     if (const auto record = finish_record(job.checkpoint.dir))
       return {record->job, display_path(job.output.run_dir), record->progress.step};
+    if (const auto staged = staged_checkpoint(job))
+      return {staged->job, display_path(job.output.run_dir), staged->progress.step};
   }
   // With no checkpoint the run starts again, and what an earlier attempt left is kept all the same.
   const bool moves_aside = !begun && has_earlier_run(job, fresh);

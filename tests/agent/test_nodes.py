@@ -65,13 +65,17 @@ def test_nodes_with_disks_of_their_own_start_over_and_resume_together(braise, ag
     assert_curve_of_one_rank(braise, disks[0] / "tiny", 2)
 
 
-def test_a_new_job_finishes_a_save_that_only_one_disk_had_published(agents, tmp_path):
+@pytest.mark.parametrize("late", [0, 1])
+def test_a_new_job_finishes_a_save_that_only_one_disk_had_published(agents, tmp_path, late):
     disks = [tmp_path / f"disk{node}" for node in range(2)]
     for disk in disks:
         disk.mkdir()
     prefixes = [with_mount("--bind", disk, tmp_path / "results") for disk in disks]
     all_end(agents.nodes(agents.submit(TWO, "trainer.max_steps=3"), prefixes=prefixes), 0)
-    saves = disks[1] / "tiny/checkpoints/sharded"
+    for disk in disks:
+        (disk / "tiny/checkpoints/sharded/step_3/.unconfirmed").touch()
+        (disk / "tiny/model").unlink(missing_ok=True)
+    saves = disks[late] / "tiny/checkpoints/sharded"
     (saves / "step_3").rename(saves / ".step_3.partial-0badcafe")
     assert "Resuming after step 3" in all_end(agents.nodes(agents.submit(TWO), prefixes=prefixes), 0)[0]
 
