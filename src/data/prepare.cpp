@@ -1,10 +1,13 @@
 #include "data/prepare.h"
 
 #include <fmt/ranges.h>
+#include <sys/stat.h>
 
 #include <algorithm>
 #include <array>
+#include <cerrno>
 #include <chrono>
+#include <cstring>
 #include <set>
 
 #include "base/hash.h"
@@ -99,6 +102,15 @@ class CacheUpdate {
   std::vector<std::pair<std::unique_ptr<AtomicDirectory>, std::function<bool()>>> staged_;
 };
 
+// Stands in for content that is not read. Copying tools set the time of the last write back, but nothing can
+// do that to the time of the last change.
+std::string file_identity(const fs::path& path) {
+  struct stat status{};
+  if (::stat(path.c_str(), &status) != 0) refuse("cannot read {}: {}", path.string(), std::strerror(errno));
+  return fmt::format("{} {} {}.{} {}.{}", path.string(), status.st_size, status.st_mtim.tv_sec,
+                     status.st_mtim.tv_nsec, status.st_ctim.tv_sec, status.st_ctim.tv_nsec);
+}
+
 // `bytes` counts what has been read of all files.
 std::string hash_file(const fs::path& path, int64_t max_records, int64_t& bytes,
                       const ShowProgress& show_progress) {
@@ -111,8 +123,7 @@ std::string hash_file(const fs::path& path, int64_t max_records, int64_t& bytes,
   ByteStream stream(path);
   for (std::string_view piece = stream.next(); !piece.empty(); piece = stream.next()) {
     if (bytes >= enough) {
-      content.update_field(fmt::format("{} {} {}", path.string(), fs::file_size(path),
-                                       fs::last_write_time(path).time_since_epoch().count()));
+      content.update_field(file_identity(path));
       break;
     }
     content.update(piece);

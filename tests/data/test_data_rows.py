@@ -305,3 +305,15 @@ def test_a_few_records_of_a_huge_file_are_prepared_without_reading_the_rest(data
             file.truncate(1 << 40)
         assert data.texts("huge.jsonl", max_records=2, held_out_share=0) == [f"{word} 0", f"{word} 1"]
     (tmp_path / "huge.jsonl").unlink()
+
+
+def test_an_edit_past_the_hashed_start_is_seen_although_size_and_time_are_kept(data, tmp_path):
+    path = tmp_path / "large.jsonl"
+    for last_byte in (b"a", b"b"):
+        with path.open("wb") as file:
+            file.write(b'{"text": "some words"}\n' * 10_000)
+            file.seek(80 << 20)
+            file.write(last_byte)
+        os.utime(path, (0, 0))
+        cached = [data.prepare(path, max_records=2, held_out_share=0)["from_cache"] for _ in range(2)]
+        assert cached == [False, True]
