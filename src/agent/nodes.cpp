@@ -292,7 +292,9 @@ void Nodes::together(const std::function<void()>& action) {
   try {
     action();
   } catch (const std::exception& error) {
-    own = {{"message", error.what()}, {"bad_input", dynamic_cast<const InputError*>(&error) != nullptr}};
+    own = {{"message", error.what()},
+           {"bad_input", dynamic_cast<const InputError*>(&error) != nullptr},
+           {"lasting", dynamic_cast<const LastingFailure*>(&error) != nullptr}};
   }
   const std::vector<Json> errors = exchange(own);
   for (int64_t node = 0; node < place_.count; ++node) {
@@ -300,6 +302,7 @@ void Nodes::together(const std::function<void()>& action) {
     const std::string message =
         fmt::format("{}: {}", name(node), errors[node].at("message").get<std::string>());
     if (errors[node].at("bad_input") == true) throw InputError(message);
+    if (errors[node].at("lasting") == true) throw LastingFailure(message);
     throw std::runtime_error(message);
   }
 }

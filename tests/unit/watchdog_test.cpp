@@ -2,7 +2,11 @@
 
 #include <gtest/gtest.h>
 
+#include <future>
 #include <random>
+
+#include "agent/nodes.h"
+#include "agent/sockets.h"
 
 namespace braise {
 namespace {
@@ -94,6 +98,21 @@ TEST(Watchdog, ReportsASlowRankOnceAndNoRankThatHasMoreToDo) {
     EXPECT_EQ(slow_ranks(job_with({.devices = 4, .pipeline = 2}), {1, 1, 3, 3}, seed), Ranks{});
     EXPECT_EQ(slow_ranks(job_with({.devices = 4}, 5), {2, 1, 1, 1}, seed), Ranks{});
   }
+}
+
+TEST(Nodes, AFaultThatWouldRepeatIsOneOnEveryNode) {
+  const int port = own_port(listen_for("127.0.0.1", 0));
+  const auto act_as = [port](int64_t rank) {
+    Nodes nodes({.rank = rank, .count = 2, .master_address = "127.0.0.1", .master_port = port}, "job",
+                {.join_timeout_seconds = 30});
+    nodes.gather([] {});
+    nodes.together([rank] {
+      if (rank == 1) throw LastingFailure("another job took the bucket over");
+    });
+  };
+  std::future<void> second = std::async(std::launch::async, act_as, 1);
+  EXPECT_THROW(act_as(0), LastingFailure);
+  EXPECT_THROW(second.get(), LastingFailure);
 }
 
 }  // namespace
