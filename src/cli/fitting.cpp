@@ -55,6 +55,17 @@ void warn_of_idle_gpus(const ClusterWorkload& workload) {
                             workload.tasks_per_node, cluster.instance.accelerators, cluster.instance.name));
 }
 
+// Ranks without a row compute on padding, so that the run trains the same.
+void warn_of_ranks_without_rows(const Job& job) {
+  const int64_t rows = job.batch.global_rows;
+  const int64_t ranks = job.parallel.data();
+  if (rows >= ranks) return;
+  print_warning(
+      fmt::format("a step has {} for {} data-parallel ranks, so {} of them would do no useful work; raise "
+                  "model.global_batch_size, or lower trainer.num_nodes",
+                  count_of(rows, "row"), ranks, ranks - rows));
+}
+
 // The model may be of a family that the recipe does not name, so a fault in this stand-in is none of the
 // job's.
 std::optional<LoadedJob> stand_in_for_unseen_model(const Invocation& invocation) {
@@ -162,6 +173,7 @@ std::string advise_nodes(const std::optional<Candidate>& fewest, const std::vect
 void check_memory(const Invocation& invocation, const LoadedJob& loaded, bool dry_run) {
   if (loaded.workload.kind != ClusterWorkload::Kind::kRecipe) return;
   warn_of_idle_gpus(loaded.workload);
+  if (loaded.workload.cluster.type != "local") warn_of_ranks_without_rows(loaded.job);
   if (invocation.has("--ignore-memory") || (dry_run && loaded.workload.cluster.type == "local")) return;
   if (loaded.knows_model) return check_job_fits(loaded);
   if (const auto stand_in = stand_in_for_unseen_model(invocation)) check_job_fits(*stand_in);

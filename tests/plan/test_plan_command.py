@@ -134,6 +134,9 @@ def test_gpus_that_would_stand_idle_are_pointed_out(braise, on_slurm):
     launch = ["run", "fine-tuning/lora", *on_slurm]
     assert "uses 1 of the 8 GPUs" in braise(*launch).stderr
     assert "GPUs of each" not in braise(*launch, "trainer.devices=auto").stderr
+    eight = [*launch, "trainer.devices=8"]
+    assert "so 5 of them would do no useful work" in braise(*eight, "model.global_batch_size=3").stderr
+    assert "useful work" not in braise(*eight, "model.global_batch_size=8").stderr
 
 
 def test_an_unseen_model_is_not_held_to_the_family_that_stands_in_for_it(braise, on_slurm):
