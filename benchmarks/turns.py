@@ -50,7 +50,7 @@ class Trainer:
         return [end - start for start, end in pairwise(self.step_ends)]
 
     def peak_bytes(self) -> int:
-        """Summed over processes. The figure from their end misses no late peak, but covers only the largest."""
+        """Summed over processes. What an exit reports misses no late peak, but covers only the largest."""
         *others, largest = sorted(self.peaks.values()) or [0]
         return max(largest, self.largest_peak) + sum(others)
 
