@@ -137,9 +137,10 @@ Tensor Head::loss_(const Tensor& normed, const Tensor& targets, double gradient_
   const int64_t chunk = logit_rows_per_chunk(
       normed.size(0), output_.info().shape()[0] / placement_.mesh.tensor.size() * normed.element_size(),
       normed.is_cpu());
-  // Aligned rows keep an odd vocabulary on the fast GEMMs.
-  const Tensor buffer =
-      at::empty({chunk, round_up(vocabulary, 16)}, normed.options()).narrow(1, 0, vocabulary);
+  // Aligned rows keep an odd vocabulary on the fast GEMMs. An odd number of lines spreads a column over the
+  // sets of a CPU's cache.
+  const int64_t stride = round_up(vocabulary, 16) | (normed.is_cpu() ? 16 : 0);
+  const Tensor buffer = at::empty({chunk, stride}, normed.options()).narrow(1, 0, vocabulary);
 
   for (int64_t first = 0; first < normed.size(0); first += chunk) {
     const int64_t rows = std::min(chunk, normed.size(0) - first);
