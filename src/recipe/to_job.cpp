@@ -192,6 +192,11 @@ Schedule read_schedule(Settings& settings, int64_t max_steps) {
     settings.reject(minimum_key, "is {}, which is above model.optim.lr ({}); lower it", schedule.minimum,
                     schedule.peak);
   }
+  if (schedule.peak >= 1) {
+    settings.warn("model.optim.lr",
+                  "is {}, and each step moves a weight by about that much. Is a minus missing, as in 3e-4?",
+                  schedule.peak);
+  }
   if (max_steps > 0 && schedule.warmup_steps > max_steps) {
     settings.warn(warmup_key, "is {}, so this run of {} steps ends before the rate reaches model.optim.lr",
                   schedule.warmup_steps, max_steps);

@@ -367,6 +367,7 @@ TEST_F(Recipe, SurprisesEarnWarnings) {
       mentions(warnings("small.yaml", {"model.data.use_synthetic_data=true"}), "train_dir is not read"));
   EXPECT_TRUE(mentions(warnings("small.yaml", {"model.fp8=true", "use_smp_model=false"}), "turned off"));
   EXPECT_TRUE(mentions(warnings("small.yaml", {}), "ends before the rate reaches"));
+  EXPECT_TRUE(mentions(warnings("small.yaml", {"model.optim.lr=3e4"}), "minus missing"));
   EXPECT_TRUE(
       mentions(warnings("fine-tuning/sft", tuning({"model.rope_theta=10000"})), "differs from the config"));
   for (const auto& [words, expected] : std::vector<std::pair<const char*, const char*>>{
