@@ -1,3 +1,5 @@
+#include <set>
+
 #include "agent/attempts.h"
 #include "agent/folders.h"
 #include "agent/run_folder.h"
@@ -44,6 +46,7 @@ int list_jobs(const Invocation& invocation) {
   if (!invocation.words.empty())
     refuse("`braise jobs` lists all of them; `braise status {}` shows one", invocation.words[0]);
   Json jobs = Json::array();
+  std::set<std::string> written_by_later_jobs;
   for (JobRecord& job : list_records()) {
     if (job.end && std::ssize(jobs) >= kUsualListLength && !invocation.has("--all")) continue;
     JobStatus status;
@@ -54,7 +57,11 @@ int list_jobs(const Invocation& invocation) {
       status.detail = error.what();
       print_warning(fmt::format("no state for {}: {}", job.id, error.what()));
     }
-    jobs.push_back(job_json(job, status));
+    Json row = job_json(job, status);
+    if (!row["step"].is_null() && !written_by_later_jobs.insert(job.run_dir).second && job.end) {
+      for (const char* key : {"step", "loss", "tokens_per_second"}) row[key] = nullptr;
+    }
+    jobs.push_back(std::move(row));
   }
   if (invocation.has("--json")) {
     print_json(jobs);

@@ -33,7 +33,8 @@ def test_a_local_run_is_followed_cancelled_and_continued(braise):
         assert run.wait(timeout=120) == 1
         followed = follower.stdout.read()
     braise(*RUN, LONG, env={"HOLDS": "0"})
-    assert [job["state"] for job in braise.json("jobs")] == ["completed", "cancelled"]
+    jobs = [(job["state"], job["step"]) for job in braise.json("jobs")]
+    assert jobs == [("completed", 200), ("cancelled", None)]
     assert followed and braise.json("logs", first["id"])["log"] == followed != braise("logs").stdout
     status = braise.json("status")
     assert (status["step"], status["restarts"]) == (200, 1)
