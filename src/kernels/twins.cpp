@@ -237,7 +237,7 @@ void Kernels::head_norm_backward_(const Tensor& x, const Tensor& gradient, const
                                   double epsilon, const Tensor& weight_gradient) const {
   const Tensor inverse_rms = head_inverse_rms(x, epsilon);
   const Tensor unit = wide(x) * inverse_rms;
-  if (weight_gradient.defined()) weight_gradient.add_((wide(gradient) * unit).sum({0, 1}));
+  if (weight_gradient.defined()) weight_gradient.add_((wide(gradient) * unit).flatten(0, 1).sum(0));
   const Tensor weighted = wide(gradient) * wide(weight);
   x.copy_((weighted - unit * (weighted * unit).mean(2, true)) * inverse_rms);
 }

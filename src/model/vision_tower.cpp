@@ -139,7 +139,7 @@ class PatchEmbedding : public TowerBlock {
     const Tensor gradient = tile_tokens(take(gradients, "hidden")).contiguous();
     norm_.backward_(gradient.view({-1, tower_.hidden}), {take(saved, "input"), {}, take(saved, "rms")}, {});
     const Tensor wide = gradient.to(at::kFloat);
-    const Tensor by_position = wide.sum({0, 1});
+    const Tensor by_position = wide.flatten(0, 1).sum(0);
     canvas_positions_.backward(wide, images);
     canvas_positions_.gate().add_gradient(by_position, -positions_.value());
     positions_.gradient().add_(by_position * (1 - canvas_positions_.gate().factor()));
