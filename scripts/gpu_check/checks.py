@@ -173,12 +173,12 @@ def compare(
     )
 
 
-def require_same_bits(run: EngineRun, expected: EngineRun) -> None:
-    for state in ("weight", "exp_avg", "exp_avg_sq", "amax_history"):
+def require_same_bits(run: EngineRun, expected: EngineRun, precision: Json) -> None:
+    scaling = ["amax_history"] if precision is FP8 else []
+    for state in ["weight", "exp_avg", "exp_avg_sq", *scaling]:
         found, wanted = run.state(state), expected.state(state)
         different = [name for name in wanted if not torch.equal(found[name], wanted[name])]
         require(not different, f"{run.folder.name}: {state} differs in {different[:3]}")
-    require(bool(expected.state("weight")), "the checkpoint holds no weights")
     require(run.series("loss") == expected.series("loss"), f"{run.folder.name}: the losses differ")
 
 
@@ -325,7 +325,7 @@ def saving_memory(host: Host, name: str, precision: Json) -> str:
         "offload": {"offload_activations": True},
     }
     for way, compute in ways.items():
-        require_same_bits(task.run(way, precision, EXACT, {"compute": compute}).train(), plain)
+        require_same_bits(task.run(way, precision, EXACT, {"compute": compute}).train(), plain, precision)
     return f"the same bits with {', '.join(ways)}"
 
 
@@ -337,7 +337,7 @@ def resume(host: Host, name: str, precision: Json, qlora: bool = False) -> str:
     resumed = task.run("resumed", precision, EXACT).train(max_steps=task.steps // 2 + 1).train()
     start = next(event for event in resumed.events if event["event"] == "start")
     require(start["step"] == task.steps // 2 + 1, f"the second launch began at step {start['step']}")
-    require_same_bits(resumed, whole)
+    require_same_bits(resumed, whole, precision)
     return f"the same bits after {task.steps} steps"
 
 

@@ -23,7 +23,9 @@ def gpu_check(tmp_path, parts, programs=BIN):
 def test_the_rehearsal_goes_on_after_a_failure(tmp_path):
     """With the unit tests' program missing, its check fails and all the others still pass."""
     (tmp_path / "braise-engine").symlink_to(BIN / "braise-engine")
-    parts = "kernels/full-sizes,parity/fp32-odd-sizes,parity/fp8,parity/generate-bf16,speed/1b"
+    parts = (
+        "kernels/full-sizes,parity/fp32-odd-sizes,parity/fp8,parity/generate-bf16,exact/resume-bf16,speed/1b"
+    )
     result = gpu_check(tmp_path, parts, programs=tmp_path)
     assert result.returncode == 1
     assert result.stdout.endswith("; failed: kernels/full-sizes\n"), result.stdout
