@@ -1,15 +1,15 @@
 """s3:// paths, against a real S3 server."""
 
 import json
-import os
 import re
 import shutil
 import signal
 import subprocess
+import sys
 
 import pytest
 from support.aws import RECIPE, TEXT, Seaweed, Tap, aws_environment, free_ports, metrics
-from support.programs import BIN, ROOT, Braise
+from support.programs import BIN, PRINT_PEAK, ROOT, Braise
 from support.servers import may_unshare, unavailable, wait_for
 
 SAVES = "exp_manager.checkpoint_callback_params"
@@ -273,10 +273,8 @@ def test_a_large_object_passes_through_little_memory(site):
     model = f"model.hf_model_name_or_path={site.address}/run/full/steps_6"
     # The engine is not the one to be measured, so it has nothing to do.
     for place, words in ((host, site.words), (other, ["run", "recipe.yaml", site.data, model, "--dry-run"])):
-        run = subprocess.Popen([BIN / "braise", *words], cwd=place.folder, env=place.env)
-        _, status, usage = os.wait4(run.pid, 0)
-        run.returncode = status
-        assert status == 0 and usage.ru_maxrss * 1024 < 0.75 * size
+        command = [sys.executable, "-c", PRINT_PEAK, BIN / "braise", *words]
+        assert int(subprocess.check_output(command, cwd=place.folder, env=place.env)) * 1024 < 0.75 * size
     assert next(other.folder.rglob("large.safetensors")).stat().st_size == size
 
 

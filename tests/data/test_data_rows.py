@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from support.data import END, START, byte_pair, documents, text_of
-from support.programs import json_lines, write_json_lines
+from support.programs import PRINT_PEAK, json_lines, write_json_lines
 from support.shards import NO_TARGET, read_shards
 from support.text import real_tokenizer
 from tokenizers import Tokenizer
@@ -241,13 +241,6 @@ def test_runs_may_prepare_at_once(data, tmp_path):
     (shards,) = {json.loads(stdout)["train_shards"] for stdout, _ in outputs}
     assert numbers_in(read_shards(shards)) == list(range(5000))
     assert not list(data.cache.glob(".*"))
-
-
-# A child starts with its parent's peak, so the parent must be a small process and not pytest.
-PRINT_PEAK = (
-    "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL);"
-    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
-)
 
 
 @pytest.mark.parametrize(

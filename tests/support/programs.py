@@ -55,3 +55,11 @@ class Braise:
     def refuses(self, *words, **options):
         """The message of a command that must end with the status for bad input."""
         return self(*words, status=2, **options).stderr
+
+
+# A Python program that runs a command and prints its peak memory in KiB.
+# A child starts with its parent's peak, so the parent must be a small process and not pytest.
+PRINT_PEAK = (
+    "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL);"
+    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+)
