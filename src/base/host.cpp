@@ -68,6 +68,14 @@ std::string host_name() {
 }
 
 // `braise` does not load CUDA, so this counts the driver's device files.
+bool cpu_has_bf16() {
+#ifdef __x86_64__
+  return __builtin_cpu_supports("avx512bf16") != 0;
+#else
+  return false;
+#endif
+}
+
 int64_t visible_gpus() {
   constexpr std::string_view kPrefix = "nvidia";
   int64_t count = 0;

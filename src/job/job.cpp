@@ -24,7 +24,8 @@ NLOHMANN_JSON_SERIALIZE_ENUM(Accelerator, {{Accelerator::kAuto, "auto"},
                                            {Accelerator::kGpu, "gpu"}})
 NLOHMANN_JSON_SERIALIZE_ENUM(Recompute, {{Recompute::kNone, "none"},
                                          {Recompute::kSelective, "selective"},
-                                         {Recompute::kFull, "full"}})
+                                         {Recompute::kFull, "full"},
+                                         {Recompute::kAuto, "auto"}})
 NLOHMANN_JSON_SERIALIZE_ENUM(Balancing, {{Balancing::kSinkhorn, "sinkhorn"},
                                          {Balancing::kAuxLoss, "aux_loss"},
                                          {Balancing::kNone, "none"}})
@@ -74,7 +75,7 @@ BRAISE_JSON_FIELDS(OptimizerSpec, beta1, beta2, epsilon, weight_decay, clip_norm
 BRAISE_JSON_FIELDS(Schedule, kind, peak, minimum, warmup_steps, constant_steps, decay_steps)
 BRAISE_JSON_FIELDS(Fp8Spec, history_length, most_recent)
 BRAISE_JSON_FIELDS(ComputeSpec, accelerator, precision, fp8, recompute, offload_activations,
-                   activation_horizon, deterministic, fused_kernels)
+                   activation_horizon, deterministic, fused_kernels, fast_paths)
 BRAISE_JSON_FIELDS(ValidationSpec, every_steps, every_epochs, micro_rows, share, max_batches)
 BRAISE_JSON_FIELDS(CheckpointSpec, dir, resume_from, resume_if_exists, every_steps, every_seconds,
                    node_failure_hours, in_background, keep, monitor, highest_is_best, save_last,

@@ -13,7 +13,8 @@
 // all that the engine is told. It never holds a secret.
 namespace braise {
 
-enum class Precision { kAuto, kFloat32, kBFloat16 };  // kAuto: bf16 on a GPU, fp32 on a CPU
+// kAuto: bf16 on a device that has instructions for it, and otherwise fp32.
+enum class Precision { kAuto, kFloat32, kBFloat16 };
 enum class Accelerator { kAuto, kCpu, kGpu };
 
 // What backward computes again instead of keeping. Norm outputs and SwiGLU products are never kept.
@@ -21,6 +22,7 @@ enum class Recompute {
   kNone,
   kSelective,  // the gate and up projections, which are more than half of a layer's activations
   kFull,       // every decoder layer, from its input
+  kAuto,       // as little as memory allows
 };
 
 struct ModelSpec {
@@ -157,6 +159,9 @@ struct ComputeSpec {
   int64_t activation_horizon = 2;  // With offload: layers whose activations may be on the device at once.
   bool deterministic = false;
   bool fused_kernels = true;  // False: every operation runs as its plain ATen twin.
+  // By name, whether each of the kernels' FastPaths is used. The engine races those that are left out, and
+  // adds its choices, so a checkpoint holds them.
+  std::map<std::string, bool> fast_paths;
 };
 
 struct ValidationSpec {

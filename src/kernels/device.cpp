@@ -95,8 +95,8 @@ std::unique_ptr<Offloaded> offload(const Tensor& tensor) {
   return std::make_unique<AlreadyOnHost>(tensor);
 }
 
-std::unique_ptr<Kernels> make_fused_kernels(at::Device device, bool deterministic) {
-  if (device.is_cuda()) return cuda::make_kernels(device, deterministic);
+std::unique_ptr<Kernels> make_fused_kernels(at::Device device, bool deterministic, FastPaths paths) {
+  if (device.is_cuda()) return cuda::make_kernels(device, deterministic, paths);
   return cpu::make_kernels();
 }
 

@@ -239,8 +239,18 @@ class Kernels {
                            const Tensor& b_unscale, bool accumulate) const;
 };
 
-// The fastest kernels that this build has for the device.
-std::unique_ptr<Kernels> make_fused_kernels(at::Device device, bool deterministic);
+// Second ways to run some operations, which are faster on some devices and shapes only. A run uses one if it
+// wins a checked race at start-up; see train/race.h. One that the device or the build lacks changes nothing.
+struct FastPaths {
+  bool ragged_attention = false;  // GPU: cuDNN for documents of any lengths, instead of FlashAttention-2.
+  bool fused_lora = false;        // GPU: the adapters' thin products make their dropout masks themselves.
+  bool fused_experts = false;     // GPU: products in place, fp32 weight gradients, and one kernel for mixing.
+  bool fused_fp8 = false;         // GPU: the norm and SwiGLU kernels cast their results to FP8.
+  bool onednn = false;            // CPU: oneDNN for large products, instead of our own tile.
+};
+
+// The kernels that this build has for the device.
+std::unique_ptr<Kernels> make_fused_kernels(at::Device device, bool deterministic, FastPaths paths = {});
 
 // Quantizes fp32 or bf16 values, on their device, to the codes that bitsandbytes gives.
 Nf4Tensor nf4_quantize(const Tensor& values);

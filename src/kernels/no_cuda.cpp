@@ -27,7 +27,7 @@ MemoryUse memory_use(at::Device /*device*/) {
 std::unique_ptr<Offloaded> offload(const at::Tensor& /*tensor*/) {
   refuse_gpu();
 }
-std::unique_ptr<Kernels> make_kernels(at::Device /*device*/, bool /*deterministic*/) {
+std::unique_ptr<Kernels> make_kernels(at::Device /*device*/, bool /*deterministic*/, FastPaths /*paths*/) {
   refuse_gpu();
 }
 

@@ -13,6 +13,6 @@ void initialize(at::Device device, bool deterministic);
 DeviceInfo describe(at::Device device);
 MemoryUse memory_use(at::Device device);
 std::unique_ptr<Offloaded> offload(const at::Tensor& tensor);
-std::unique_ptr<Kernels> make_kernels(at::Device device, bool deterministic);
+std::unique_ptr<Kernels> make_kernels(at::Device device, bool deterministic, FastPaths paths);
 
 }  // namespace braise::cuda

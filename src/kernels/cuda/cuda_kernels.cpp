@@ -427,7 +427,7 @@ void check(cudaError_t status, const char* what) {
   if (status != cudaSuccess) fail("CUDA failed in {}: {}", what, cudaGetErrorString(status));
 }
 
-std::unique_ptr<Kernels> make_kernels(at::Device device, bool deterministic) {
+std::unique_ptr<Kernels> make_kernels(at::Device device, bool deterministic, FastPaths /*paths*/) {
   return std::make_unique<CudaKernels>(device, deterministic);
 }
 
