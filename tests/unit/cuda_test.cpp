@@ -7,7 +7,6 @@
 
 #include <cstdlib>
 #include <functional>
-#include <numeric>
 
 #include "kernels/device.h"
 #include "kernels/kernels.h"
@@ -29,6 +28,7 @@ struct AttentionCase {
   int64_t heads, key_heads, head_size;
   int64_t window = 0;
   at::ScalarType type = at::kBFloat16;
+  int32_t earlier_keys = 0;  // Before each document's queries, as under context parallelism.
 };
 
 class Gpu : public testing::Test {
@@ -59,15 +59,20 @@ class Gpu : public testing::Test {
   }
 
   // The output and the three gradients, for inputs that lie side by side as a fused projection leaves them.
-  std::vector<Tensor> attend(const Kernels& kernels, const AttentionCase& test) const {
-    std::vector<int32_t> offsets{0};
-    std::partial_sum(test.lengths.begin(), test.lengths.end(), std::back_inserter(offsets));
-    const Documents documents(offsets, offsets, device);
+  std::vector<Tensor> attend(const Kernels& kernels, const AttentionCase& test) {
+    std::vector<int32_t> offsets{0}, key_offsets{0};
+    for (const int32_t length : test.lengths) {
+      offsets.push_back(offsets.back() + length);
+      key_offsets.push_back(key_offsets.back() + length + test.earlier_keys);
+    }
+    const Documents documents(offsets, key_offsets, device);
     at::manual_seed(2);
-    const std::vector<Tensor> in =
-        random({offsets.back(), test.heads + 2 * test.key_heads, test.head_size}, test.type)
+    std::vector<Tensor> in =
+        random({key_offsets.back(), test.heads + 2 * test.key_heads, test.head_size}, test.type)
             .split_with_sizes({test.heads, test.key_heads, test.key_heads}, 1);
+    in[0] = in[0].narrow(0, 0, offsets.back());
     const Attended attended = kernels.attention(in[0], in[1], in[2], documents, test.window);
+    was_ragged = attended.log_sum_exp.sizes().equals({offsets.back(), test.heads, 1});
     const auto [query, key, value] = kernels.attention_backward(
         random(in[0].sizes(), test.type), in[0], in[1], in[2], attended, documents, test.window);
     return {attended.output, query, key, value};
@@ -76,6 +81,7 @@ class Gpu : public testing::Test {
   const at::Device device{at::kCUDA, 0};
   const Kernels twins;
   std::unique_ptr<Kernels> fused;
+  bool was_ragged = false;  // The last attend() went to cuDNN's ragged attention.
 };
 
 TEST_F(Gpu, EachAttentionRouteMatchesTheTwin) {
@@ -98,6 +104,28 @@ TEST_F(Gpu, EachAttentionRouteMatchesTheTwin) {
       EXPECT_EQ(got[result].stride(2), 1);
     }
   }
+}
+
+TEST_F(Gpu, RaggedAttentionMatchesTheTwin) {
+  const auto ragged = make_fused_kernels(device, /*deterministic=*/false, {.ragged_attention = true});
+  const std::string name = describe_device(device).name;
+  const bool is_hopper = name.find("H100") != std::string::npos || name.find("H200") != std::string::npos;
+  // The second has the first's rounded shape, and so runs its graphs on other documents.
+  const std::vector<AttentionCase> cases{{{3000, 1, 0, 777, 2048}, 32, 8, 128},
+                                         {{64, 2100, 192, 2, 2500, 129}, 32, 8, 128},
+                                         {std::vector<int32_t>(70, 59), 3, 3, 64},
+                                         {{1500, 299, 300, 301}, 8, 1, 128, 300},
+                                         {{700, 1, 90}, 8, 2, 128, 0, at::kBFloat16, 1001},
+                                         {{700, 1, 90}, 8, 2, 64, 17, at::kBFloat16, 333}};
+  for (size_t index = 0; index < cases.size(); ++index) {
+    const std::vector<Tensor> got = attend(*ragged, cases[index]);
+    EXPECT_TRUE(was_ragged || !is_hopper) << "case " << index << " fell back to FlashAttention";
+    const std::vector<Tensor> wanted = attend(twins, cases[index]);
+    for (size_t result = 0; result < got.size(); ++result)
+      EXPECT_LT(error(got[result], wanted[result]), kBf16Error) << "case " << index << ", result " << result;
+  }
+  attend(*make_fused_kernels(device, /*deterministic=*/true, {.ragged_attention = true}), cases[0]);
+  EXPECT_FALSE(was_ragged);
 }
 
 // Each query sees only its own key, so the output is the value and only the value has a gradient.

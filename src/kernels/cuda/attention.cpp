@@ -7,10 +7,12 @@
 #include <cmath>
 #include <optional>
 
+#include "kernels/cuda/ragged_attention.h"
+
 namespace braise::cuda {
 namespace {
 
-// All three kernels read 16 bytes at a time.
+// All of the kernels read 16 bytes at a time.
 constexpr int64_t kAlignment = 8;
 
 enum class Route {
@@ -49,6 +51,11 @@ struct Plan {
     } else {
       // Told that the longest is 1, FlashAttention assumes that no document is empty, and rearranges heads.
       longest_query = std::max<int64_t>(longest_query, 2);
+      // cuDNN's deterministic backward holds every score at once. Its Hopper backward can give NaN without a
+      // causal mask, and only Hopper and Blackwell's data-centre chips take a packed log-sum-exp.
+      const int major = at::cuda::getCurrentDeviceProperties()->major;
+      tries_ragged = problem.ragged && causal && !problem.deterministic && head_size % kAlignment == 0 &&
+                     (major == 9 || major == 10);
     }
   }
 
@@ -79,6 +86,7 @@ struct Plan {
   bool causal;
   std::optional<int64_t> window;
   Route route = Route::kFlash;
+  bool tries_ragged = false;  // cuDNN's ragged attention comes first, and the route takes what it declines.
 };
 
 // The efficient kernel's number for a causal mask that ends at the last key, or for none.
@@ -100,6 +108,10 @@ struct Inputs {
     const bool repeat = plan.route == Route::kEfficient;
     key = plan.to_kernel(repeat ? repeat_heads(problem.key, problem.query.size(1)) : problem.key);
     value = plan.to_kernel(repeat ? repeat_heads(problem.value, problem.query.size(1)) : problem.value);
+  }
+
+  AttentionProblem in_place_of(const AttentionProblem& problem) const {
+    return {query, key, value, problem.documents, problem.window, problem.deterministic, problem.ragged};
   }
 
   Tensor query, key, value;
@@ -124,7 +136,11 @@ class DeterministicScope {
 
 Attended attention(const AttentionProblem& problem) {
   const Plan plan(problem);
-  const auto [query, key, value] = Inputs(problem, plan);
+  const Inputs inputs(problem, plan);
+  if (plan.tries_ragged) {
+    if (const auto attended = ragged_attention(inputs.in_place_of(problem))) return *attended;
+  }
+  const auto& [query, key, value] = inputs;
   const Tensor& query_offsets = problem.documents.device_query_offsets;
   const Tensor& key_offsets = problem.documents.device_key_offsets;
   const auto finish = [&](const auto& results) {
@@ -156,10 +172,21 @@ AttentionGradients attention_backward(const AttentionProblem& problem, const Ten
     return Kernels().attention_backward(gradient, problem.query, problem.key, problem.value, attended,
                                         problem.documents, problem.window);
   }
-  const auto [query, key, value] = Inputs(problem, plan);
+  const Inputs inputs(problem, plan);
+  const auto& [query, key, value] = inputs;
   // cuDNN's graphs are cached without regard to the strides of these two.
   const Tensor incoming = plan.to_kernel(gradient.contiguous());
   const Tensor output = plan.to_kernel(attended.output.contiguous());
+  // The log-sum-exp tells which way forward went: [Tq, heads, 1] is cuDNN's, and [heads, Tq]
+  // FlashAttention's.
+  Tensor log_sum_exp = attended.log_sum_exp;
+  if (plan.tries_ragged && log_sum_exp.dim() == 3) {
+    const auto found =
+        ragged_attention_backward(inputs.in_place_of(problem), incoming, {output, log_sum_exp});
+    if (found) return *found;
+    // cuDNN has refused a launch since. The two libraries store the same numbers.
+    log_sum_exp = log_sum_exp.squeeze(2).t().contiguous();
+  }
   const Tensor& query_offsets = problem.documents.device_query_offsets;
   const Tensor& key_offsets = problem.documents.device_key_offsets;
   const int64_t key_heads = problem.key.size(1);
@@ -174,21 +201,20 @@ AttentionGradients attention_backward(const AttentionProblem& problem, const Ten
   const DeterministicScope scope(problem.deterministic);
   if (plan.route == Route::kCudnn) {
     return finish(at::_scaled_dot_product_cudnn_attention_backward(
-        incoming, query, key, value, output, attended.log_sum_exp, no_seed, no_seed, /*attn_bias=*/{},
+        incoming, query, key, value, output, log_sum_exp, no_seed, no_seed, /*attn_bias=*/{},
         /*cum_seq_q=*/{}, /*cum_seq_k=*/{}, plan.longest_query, plan.longest_key, /*dropout_p=*/0,
         /*is_causal=*/true, plan.scale));
   }
   if (plan.route == Route::kFlash) {
     const Tensor no_state = at::empty({2}, query.options().dtype(at::kUInt64));
     return finish(at::_flash_attention_backward(
-        incoming, query, key, value, output, attended.log_sum_exp, query_offsets, key_offsets,
-        plan.longest_query, plan.longest_key,
+        incoming, query, key, value, output, log_sum_exp, query_offsets, key_offsets, plan.longest_query,
+        plan.longest_key,
         /*dropout_p=*/0, plan.causal, no_state, no_state, plan.scale, plan.keys_before(), plan.keys_after()));
   }
   return finish(at::_efficient_attention_backward(
       incoming, query, key, value, /*bias=*/std::nullopt, output, query_offsets, key_offsets,
-      plan.longest_query, plan.longest_key, attended.log_sum_exp, /*dropout_p=*/0, no_seed, no_seed,
-      mask_type(plan),
+      plan.longest_query, plan.longest_key, log_sum_exp, /*dropout_p=*/0, no_seed, no_seed, mask_type(plan),
       /*bias_requires_grad=*/false, plan.scale, /*num_splits_key=*/std::nullopt, plan.window));
 }
 

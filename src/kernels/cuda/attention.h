@@ -2,8 +2,8 @@
 
 #include "kernels/kernels.h"
 
-// Attention through the fastest of LibTorch's GPU kernels that takes the problem. The choice depends only on
-// the arguments, so backward finds the log-sum-exp in the layout that it expects.
+// Attention through the fastest library kernel that takes the problem. Backward takes the route that forward
+// took, and so finds the log-sum-exp in the layout that it expects. docs/gpu.md lists the routes.
 namespace braise::cuda {
 
 struct AttentionProblem {
@@ -13,6 +13,7 @@ struct AttentionProblem {
   const Documents& documents;
   int64_t window;
   bool deterministic;
+  bool ragged;  // FastPaths::ragged_attention
 };
 
 Attended attention(const AttentionProblem& problem);
