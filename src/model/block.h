@@ -91,6 +91,12 @@ class Block {
   // Leaves `inputs` unchanged. If `saved` is not null, puts there all that backward() needs.
   virtual Tensors forward(const Tensors& inputs, const Pass& pass, Tensors* saved) = 0;
 
+  // Fills `saved` as forward() would, after a forward() of the same inputs that saved nothing. A block may
+  // skip the work that makes only its outputs.
+  virtual void recompute(const Tensors& inputs, const Pass& pass, Tensors& saved) {
+    forward(inputs, pass, &saved);
+  }
+
   // From the gradients of the outputs to those of the inputs. Adds to the gradients of the block's weights,
   // and may overwrite what it is given, except for saved inputs.
   virtual Tensors backward(Tensors gradients, Tensors saved, const Pass& pass) = 0;

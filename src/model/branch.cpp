@@ -45,7 +45,7 @@ Tensor Dropout::backward(const Tensor& gradient, const Pass& pass) const {
 
 Tensor Gate::forward(const Tensor& branch, Tensors* saved) const {
   if (!weight_) return branch;
-  if (saved != nullptr && weight_->info().storage == Storage::kTrainable) (*saved)[role_] = branch;
+  if (saved != nullptr && is_trained()) (*saved)[role_] = branch;
   return branch * factor();
 }
 

@@ -46,6 +46,9 @@ class Gate {
  public:
   Gate(const Unit& unit, std::string role) : role_(std::move(role)), weight_(unit.find(role_)) {}
 
+  bool is_trained() const { return weight_ && weight_->info().storage == Storage::kTrainable; }
+
+  // A trained gate saves `branch`.
   Tensor forward(const Tensor& branch, Tensors* saved) const;
   // Leaves `gradient` unchanged, and returns it if there is no gate.
   Tensor backward(const Tensor& gradient, Tensors& saved) const;
@@ -75,6 +78,11 @@ class Branch {
 
   // Leaves `x` unchanged. The two branches of a layer share `saved`, so their names must differ.
   virtual Tensor forward(Tensor x, const Pass& pass, Tensors* saved) const = 0;
+
+  // As Block::recompute().
+  virtual void recompute(Tensor x, const Pass& pass, Tensors& saved) const {
+    forward(std::move(x), pass, &saved);
+  }
 
   // Leaves `gradient` unchanged. `input` computes x again, for a branch that needs it sooner than `finish`;
   // every tensor-parallel rank must call it, or none.

@@ -33,15 +33,20 @@ class CrossAttentionLayer : public Block {
   Tensors forward(const Tensors& inputs, const Pass& pass, Tensors* saved) override {
     if (!has_readers(pass.batch)) return inputs;
     const ImageBatch& images = *pass.batch.images;
-    Normed normed =
-        mlp_norm_.forward_(inputs.at("hidden"), to_residual(attention_forward(inputs, pass, saved), pass));
-    if (saved != nullptr) saved->insert({{"middle", normed.input}, {"mlp_rms", normed.inverse_rms}});
+    Normed normed = forward_to_middle(inputs, pass, saved);
     const Tensor branch = feed_forward_.forward(of_readers(std::exchange(normed.output, {}), pass),
                                                 pass_over(images.readers, pass), saved);
     Tensors outputs = inputs;
     outputs["hidden"] =
         to_residual(mlp_gate_.forward(branch.mul_(images.after_image), saved), pass).add_(normed.input);
     return outputs;
+  }
+
+  void recompute(const Tensors& inputs, const Pass& pass, Tensors& saved) override {
+    // A trained gate's gradient needs the output of its branch.
+    if (!has_readers(pass.batch) || mlp_gate_.is_trained()) return Block::recompute(inputs, pass, saved);
+    Tensor input = of_readers(forward_to_middle(inputs, pass, &saved).output, pass);
+    feed_forward_.recompute(std::move(input), pass_over(pass.batch.images->readers, pass), saved);
   }
 
   Tensors backward(Tensors gradients, Tensors saved, const Pass& pass) override {
@@ -107,6 +112,14 @@ class CrossAttentionLayer : public Block {
                      {"log_sum_exp", attended.log_sum_exp}});
     }
     return attention_gate_.forward(attention_out_.forward(attended.output.flatten(1), pass, saved), saved);
+  }
+
+  // The residual stream after attention, and the feed-forward branch's input.
+  Normed forward_to_middle(const Tensors& inputs, const Pass& pass, Tensors* saved) const {
+    Normed normed =
+        mlp_norm_.forward_(inputs.at("hidden"), to_residual(attention_forward(inputs, pass, saved), pass));
+    if (saved != nullptr) saved->insert({{"middle", normed.input}, {"mlp_rms", normed.inverse_rms}});
+    return normed;
   }
 
   Tensor through_norm(const Branch::Backward& backward, const Norm& norm, const Normed& normed,

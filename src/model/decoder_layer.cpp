@@ -16,7 +16,20 @@ DecoderLayer::DecoderLayer(const Unit& unit, const ModelContext& context, std::u
                   context.job.model.architecture.residual_dropout)} {}
 
 Tensors DecoderLayer::forward(const Tensors& inputs, const Pass& pass, Tensors* saved) {
-  const Tensor& x = inputs.at("hidden");
+  Middle middle = forward_to_middle(inputs.at("hidden"), pass, saved);
+  const Tensor sum = forward_half(feed_forward_, std::move(middle.input), pass, saved);
+  // Parallel branches cross the tensor-parallel ranks together.
+  if (middle.attended.defined()) sum.add_(middle.attended);
+  return {{"hidden", mesh_.sum_to_residual_(sum).add_(middle.stream)}};
+}
+
+void DecoderLayer::recompute(const Tensors& inputs, const Pass& pass, Tensors& saved) {
+  Tensor input = forward_to_middle(inputs.at("hidden"), pass, &saved).input;
+  feed_forward_.branch->recompute(std::move(input), pass, saved);
+}
+
+DecoderLayer::Middle DecoderLayer::forward_to_middle(const Tensor& x, const Pass& pass,
+                                                     Tensors* saved) const {
   Normed normed = attention_.norm.forward_(x);
   if (saved != nullptr) saved->insert({{"input", x}, {"attention_rms", normed.inverse_rms}});
   Tensor input = mesh_.gather_tokens(std::exchange(normed.output, {}));
@@ -31,10 +44,7 @@ Tensors DecoderLayer::forward(const Tensors& inputs, const Pass& pass, Tensors* 
     }
     input = mesh_.gather_tokens(std::exchange(normed.output, {}));
   }
-  const Tensor sum = forward_half(feed_forward_, std::move(input), pass, saved);
-  // Parallel branches cross the tensor-parallel ranks together.
-  if (attended.defined()) sum.add_(attended);
-  return {{"hidden", mesh_.sum_to_residual_(sum).add_(normed.input)}};
+  return {normed.input, input, attended};
 }
 
 Tensors DecoderLayer::backward(Tensors gradients, Tensors saved, const Pass& pass) {

@@ -14,6 +14,7 @@ class DecoderLayer : public Block {
                std::unique_ptr<Branch> feed_forward);
 
   Tensors forward(const Tensors& inputs, const Pass& pass, Tensors* saved) override;
+  void recompute(const Tensors& inputs, const Pass& pass, Tensors& saved) override;
   Tensors backward(Tensors gradients, Tensors saved, const Pass& pass) override;
   BlockTraits traits() const override { return {.is_layer = true}; }
 
@@ -24,6 +25,14 @@ class DecoderLayer : public Block {
     Dropout dropout;
   };
 
+  // A layer's forward, up to its feed-forward branch.
+  struct Middle {
+    Tensor stream;    // The residual stream that the rest adds to.
+    Tensor input;     // Of the feed-forward branch.
+    Tensor attended;  // Attention's output, if it is not yet in the stream.
+  };
+
+  Middle forward_to_middle(const Tensor& x, const Pass& pass, Tensors* saved) const;
   static Tensor forward_half(const Half& half, Tensor input, const Pass& pass, Tensors* saved);
   Branch::Backward backward_half(const Half& half, const Tensor& gradient, const Tensor& stream,
                                  const Pass& pass, Tensors& saved) const;

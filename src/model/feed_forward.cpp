@@ -11,10 +11,18 @@ FeedForward::FeedForward(const Unit& unit, const ModelContext& context, Activati
 Tensor FeedForward::forward(Tensor x, const Pass& pass, Tensors* saved) const {
   const Tensor widest = up_.forward(std::exchange(x, {}), pass, saved);
   if (saved != nullptr && pass.keep_widest) (*saved)["widest"] = widest;
-  return down_.forward(activation_ == Activation::kSwiGlu
-                           ? kernels_.swiglu(widest)
-                           : kernels_.gelu(widest, activation_ == Activation::kGeluTanh),
-                       pass, saved);
+  return down_.forward(activated(widest), pass, saved);
+}
+
+void FeedForward::recompute(Tensor x, const Pass& pass, Tensors& saved) const {
+  const Tensor widest = up_.forward(std::exchange(x, {}), pass, &saved);
+  saved["widest"] = widest;
+  if (down_.has_adapters()) down_.recompute(activated(widest), pass, saved);
+}
+
+Tensor FeedForward::activated(const Tensor& widest) const {
+  return activation_ == Activation::kSwiGlu ? kernels_.swiglu(widest)
+                                            : kernels_.gelu(widest, activation_ == Activation::kGeluTanh);
 }
 
 Branch::Backward FeedForward::backward(Tensor gradient, const std::function<Tensor()>& input,
@@ -28,8 +36,8 @@ Branch::Backward FeedForward::backward(Tensor gradient, const std::function<Tens
     } else {
       kernels_.gelu_backward_(widest, down.input_gradient, activation_ == Activation::kGeluTanh);
     }
-    const Tensor& activated = down.input_gradient;
-    down_.backward_weights(down, activated, pass);
+    const Tensor& down_input = down.input_gradient;
+    down_.backward_weights(down, down_input, pass);
   }
   // `widest` now holds its own gradient.
   return backward_to_input(up_, widest, pass, saved);

@@ -11,10 +11,13 @@ class FeedForward : public Branch {
   FeedForward(const Unit& unit, const ModelContext& context, Activation activation);
 
   Tensor forward(Tensor x, const Pass& pass, Tensors* saved) const override;
+  void recompute(Tensor x, const Pass& pass, Tensors& saved) const override;
   Backward backward(Tensor gradient, const std::function<Tensor()>& input, const Pass& pass,
                     Tensors& saved) const override;
 
  private:
+  Tensor activated(const Tensor& widest) const;
+
   const Kernels& kernels_;
   Activation activation_;
   Linear up_, down_;

@@ -84,10 +84,15 @@ Tensor Linear::forward(const Tensor& x, const Pass& pass, Tensors* saved) const 
   }
   if (bias_) kernels_.add_bias_(y, bias_->value());
   if (a_) {
-    Tensor low = add_adapters_(y, x, pass);
+    Tensor low = project_low(x, pass);
+    add_adapters_(y, low, pass);
     if (saved != nullptr) (*saved)[role_ + ".low"] = std::move(low);
   }
   return y;
+}
+
+void Linear::recompute(const Tensor& x, const Pass& pass, Tensors& saved) const {
+  if (a_) saved[role_ + ".low"] = project_low(x, pass);
 }
 
 Linear::Backward Linear::backward_input(const Tensor& gradient, const Pass& pass, Tensors& saved) const {
@@ -142,23 +147,28 @@ Tensor Linear::dropped(const Tensor& x, size_t adapter, const Pass& pass) const 
 }
 
 // Returns x A^T, [T, adapters * rank].
-Tensor Linear::add_adapters_(const Tensor& y, const Tensor& x, const Pass& pass) const {
+Tensor Linear::project_low(const Tensor& x, const Pass& pass) const {
   const Products products{kernels_, pass.routed};
   const Tensor a = products.shaped(a_->value());
   Tensor low = at::empty({x.size(0), a.size(-2)}, x.options());
-  if (!drops(pass)) products.multiply_(low, x, a.mT(), /*accumulate=*/false, 1);
+  if (!drops(pass)) {
+    products.multiply_(low, x, a.mT(), /*accumulate=*/false, 1);
+    return low;
+  }
   for (size_t index = 0; index < adapters_.size(); ++index) {
-    const Adapter& adapter = adapters_[index];
-    const Tensor own_low = rank_slice(low, 1, index);
-    if (drops(pass)) {
-      products.multiply_(own_low, dropped(x, index, pass), rank_slice(a, -2, index).mT(),
-                         /*accumulate=*/false, 1);
-    }
-    products.multiply_(y.narrow(1, adapter.first_output, adapter.outputs), own_low,
-                       products.shaped(adapter.b.value()).mT(),
-                       /*accumulate=*/true, adapter_scale_);
+    products.multiply_(rank_slice(low, 1, index), dropped(x, index, pass), rank_slice(a, -2, index).mT(),
+                       /*accumulate=*/false, 1);
   }
   return low;
+}
+
+void Linear::add_adapters_(const Tensor& y, const Tensor& low, const Pass& pass) const {
+  const Products products{kernels_, pass.routed};
+  for (size_t index = 0; index < adapters_.size(); ++index) {
+    const Adapter& adapter = adapters_[index];
+    products.multiply_(y.narrow(1, adapter.first_output, adapter.outputs), rank_slice(low, 1, index),
+                       products.shaped(adapter.b.value()).mT(), /*accumulate=*/true, adapter_scale_);
+  }
 }
 
 // Adds to the gradients of the input and of each B, and returns that of `low`.

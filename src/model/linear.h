@@ -34,8 +34,12 @@ class Linear {
   Linear(const Unit& unit, std::string role, const ModelContext& context);
 
   bool is_trained() const { return a_ || weight_.info().storage == Storage::kTrainable; }
+  bool has_adapters() const { return a_.has_value(); }
 
   Tensor forward(const Tensor& x, const Pass& pass, Tensors* saved) const;
+  // Saves what forward() would, which is nothing without adapters, and makes no y. FP8 has already noted x's
+  // abs-max, in the forward that this repeats.
+  void recompute(const Tensor& x, const Pass& pass, Tensors& saved) const;
   Backward backward_input(const Tensor& gradient, const Pass& pass, Tensors& saved) const;
   void backward_weights(const Backward& backward, const Tensor& x, const Pass& pass) const;
 
@@ -53,7 +57,8 @@ class Linear {
   bool drops(const Pass& pass) const { return pass.training && dropout_ > 0; }
   Tensor rank_slice(const Tensor& tensor, int64_t axis, size_t adapter) const;
   Tensor dropped(const Tensor& x, size_t adapter, const Pass& pass) const;
-  Tensor add_adapters_(const Tensor& y, const Tensor& x, const Pass& pass) const;
+  Tensor project_low(const Tensor& x, const Pass& pass) const;
+  void add_adapters_(const Tensor& y, const Tensor& low, const Pass& pass) const;
   Tensor backward_adapters_(const Tensor& input_gradient, const Tensor& gradient, const Tensor& low,
                             const Pass& pass) const;
 

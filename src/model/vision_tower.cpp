@@ -171,6 +171,15 @@ class TowerLayer : public TowerBlock {
     if (std::ranges::count(tower_.feature_layers, layer) > 0) features_.push_back(feature_name(layer));
   }
 
+  void recompute(const Tensors& inputs, const Pass& outer, Tensors& saved) override {
+    // Without images there is no input. A trained gate's gradient needs the output of its branch.
+    if (inputs.empty() || mlp_gate_.is_trained()) return Block::recompute(inputs, outer, saved);
+    const ImageBatch& images = *outer.batch.images;
+    const Pass pass = pass_over(images.tower, outer);
+    Tensor input = forward_to_middle(inputs.at("hidden"), images, pass, &saved).output;
+    feed_forward_.recompute(std::move(input), pass, saved);
+  }
+
   BlockTraits traits() const override { return {.is_layer = true, .carried = features_}; }
 
  private:
@@ -198,12 +207,18 @@ class TowerLayer : public TowerBlock {
     return attention_gate_.forward(attention_out_.forward(attended.output.flatten(1), pass, saved), saved);
   }
 
+  // The residual stream after attention, and the feed-forward branch's input.
+  Normed forward_to_middle(const Tensor& x, const ImageBatch& images, const Pass& pass,
+                           Tensors* saved) const {
+    Normed normed = mlp_norm_.forward_(x, attention_forward(x, images, pass, saved));
+    if (saved != nullptr) saved->insert({{"middle", normed.input}, {"mlp_rms", normed.inverse_rms}});
+    return normed;
+  }
+
   Tensors encode(const Tensors& inputs, const ImageBatch& images, const Pass& outer,
                  Tensors* saved) const override {
     const Pass pass = pass_over(images.tower, outer);
-    const Tensor& x = inputs.at("hidden");
-    Normed normed = mlp_norm_.forward_(x, attention_forward(x, images, pass, saved));
-    if (saved != nullptr) saved->insert({{"middle", normed.input}, {"mlp_rms", normed.inverse_rms}});
+    Normed normed = forward_to_middle(inputs.at("hidden"), images, pass, saved);
     const Tensor output =
         mlp_gate_.forward(feed_forward_.forward(std::exchange(normed.output, {}), pass, saved), saved)
             .add_(normed.input);

@@ -137,7 +137,7 @@ void Walk::backward(bool last_of_step) {
     }
 
     Tensors saved = flight->stashes[index].take_all();
-    if (recomputes(block)) block.forward(std::exchange(saved, {}), flight->pass, &saved);
+    if (recomputes(block)) block.recompute(std::exchange(saved, {}), flight->pass, saved);
     std::ranges::for_each(blocks[index].units, &Unit::open_gradient);
     Tensors passing = set_aside(flow, block);
     flow = block.backward(std::move(flow), std::move(saved), flight->pass);
