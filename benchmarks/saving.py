@@ -29,7 +29,7 @@ STEPS_BETWEEN_SAVES = 8
 def braise_stalls(folder: Path, saves: int) -> list[float]:
     """Timed from outside: the gap between two steps' events, less the second step's own time."""
     recipe = {
-        "trainer": {"accelerator": "cpu", "max_steps": STEPS_BETWEEN_SAVES * saves + 1},
+        "trainer": {"accelerator": "cpu", "precision": 32, "max_steps": STEPS_BETWEEN_SAVES * saves + 1},
         "exp_manager": {
             "checkpoint_callback_params": {"every_n_train_steps": STEPS_BETWEEN_SAVES, "save_last": False},
             "export_full_model": {"save_last": False},

@@ -14,7 +14,7 @@ RANKS = 4
 PATIENCE_SECONDS = 600
 RECIPE = f"""
 run: {{max_restarts: 100}}
-trainer: {{accelerator: cpu, devices: {RANKS}, max_steps: 1000000, log_every_n_steps: 1}}
+trainer: {{accelerator: cpu, precision: 32, devices: {RANKS}, max_steps: 1000000, log_every_n_steps: 1}}
 exp_manager:
   create_tensorboard_logger: false
   checkpoint_callback_params: {{every_n_train_steps: 2, save_top_k: 3}}

@@ -13,6 +13,7 @@ import pytest
 from support.hosts import with_mount
 from support.nodes import SAVE_EVERY, attempts, outcomes, stand_in, starts
 from support.programs import BIN, ROOT, Braise, series
+from support.runs import FP8
 from support.servers import need, need_namespaces, unavailable, wait_for
 from support.tiny import ENDLESS, RUN
 
@@ -212,7 +213,7 @@ def test_a_run_saved_on_four_ranks_resumes_on_two_and_eight_with_the_same_rows(b
 
 def test_a_resumed_fp8_run_needs_no_more_memory_than_an_unbroken_one(braise, run_dir):
     shape = ["model.num_hidden_layers=4", "model.hidden_size=512", "model.intermediate_size=1024"]
-    words = (*RUN, *shape, "model.fp8=true", "exp_manager.export_full_model.save_last=false")
+    words = (*RUN, *shape, *FP8, "exp_manager.export_full_model.save_last=false")
     unbroken = run_dir.with_name("unbroken")
     braise(*words, "run.name=unbroken", "trainer.max_steps=3")
     for steps in (2, 3):

@@ -46,7 +46,7 @@ def braise(tmp_path_factory):
     pairs = zip(sentences(40, 3), sentences(40, 4), strict=True)
     write_json_lines(folder / "pairs.jsonl", [{"prompt": a, "completion": b} for a, b in pairs])
     (folder / "tune.yaml").write_text(
-        "trainer: {max_steps: 3, accelerator: cpu}\n"
+        "trainer: {max_steps: 3, accelerator: cpu, precision: 32}\n"
         "model: {hf_model_name_or_path: base, max_context_width: 128, data: {packing: false},\n"
         "        optim: {lr: 1e-2, sched: {warmup_steps: 0}}}\n"
     )

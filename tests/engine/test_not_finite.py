@@ -12,7 +12,7 @@ from support.models import save_tiny_llama
 from support.programs import BIN, json_lines
 from support.ranks import Layout
 from support.reference import assert_same_bits
-from support.runs import POLICY, tokenized_rows, tuning
+from support.runs import FP8, POLICY, tokenized_rows, tuning
 
 
 @pytest.fixture
@@ -41,9 +41,7 @@ def poisoned(braise, tmp_path):
     return make
 
 
-@pytest.mark.parametrize(
-    "more", [[], ["model.fp8=true"], Layout(data=2).overrides], ids=["alone", "fp8", "ranks"]
-)
+@pytest.mark.parametrize("more", [[], FP8, Layout(data=2).overrides], ids=["alone", "fp8", "ranks"])
 def test_a_step_that_is_not_finite_leaves_no_trace_in_the_weights(poisoned, more):
     clean = poisoned("clean", "1234", *more).train()
     run = poisoned("run", "1xx23x4", *more)

@@ -14,7 +14,7 @@ import torch
 from support.programs import BIN, json_lines, write_json_lines
 from support.ranks import Layout, finish, start_ranks
 from support.reference import assert_same_bits
-from support.runs import KEEP_EVERY_STEP, POLICY, TINY, Run, engine, tokenized_rows
+from support.runs import FP8, KEEP_EVERY_STEP, POLICY, TINY, Run, engine, tokenized_rows
 
 
 @pytest.fixture
@@ -33,9 +33,7 @@ def events_of(job_path, kind):
     return [event for event in json_lines(engine("train", job_path).stdout) if event["event"] == kind]
 
 
-@pytest.mark.parametrize(
-    "more", [[], ["model.fp8=true", *Layout(data=2).overrides]], ids=["alone", "fp8-sharded"]
-)
+@pytest.mark.parametrize("more", [[], [*FP8, *Layout(data=2).overrides]], ids=["alone", "fp8-sharded"])
 def test_a_background_save_holds_its_own_step_and_no_later_one(new_run, more):
     overrides = ["trainer.max_steps=6", *KEEP_EVERY_STEP, *more]
     background = new_run("background", *overrides).train()

@@ -31,7 +31,7 @@ def frozen(braise, *words, **options):
 
 def test_every_problem_with_the_instance_and_layout_is_listed(braise, tmp_path):
     words = ["instance_type=ml.P4d.24xlarge", "trainer.devices=16", "model.fp8=true", "model.shard_degree=64"]
-    message = braise.refuses(*DRY, GPU, *words)
+    message = braise.refuses(*DRY, GPU, "trainer.precision=bf16", *words)
     assert "p4d.24xlarge has 8 GPUs" in message and "A100 of p4d.24xlarge has no FP8" in message
     assert "model.shard_degree" in message
     assert "did you mean p5.48xlarge?" in braise.refuses(*DRY, "instance_type=p5.48xlarg")

@@ -17,7 +17,7 @@ from support.servers import need, wait_for
 
 RECIPE = """
 run: {name: test}
-trainer: {accelerator: cpu, max_steps: 6, log_every_n_steps: 1}
+trainer: {accelerator: cpu, precision: 32, max_steps: 6, log_every_n_steps: 1}
 exp_manager: {checkpoint_callback_params: {every_n_train_steps: 2, save_top_k: 1}}
 model:
   num_hidden_layers: 2

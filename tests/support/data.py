@@ -16,7 +16,7 @@ model:
   intermediate_size: 16
   max_context_width: 256
   data: {tokenizer_name: bytes, shuffle: false, packing: false}
-trainer: {limit_val_batches: 1.0}
+trainer: {precision: 32, limit_val_batches: 1.0}
 """
 
 MODEL_KEYS = {"max_context_width", "vocab_size", "seed"}

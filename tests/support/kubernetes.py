@@ -114,7 +114,7 @@ def tiny_recipe(folder):
         "max_context_width": 64,
         "data": {"tokenizer_name": "bytes", "use_synthetic_data": True},
     }
-    return write_config(folder / "tiny.yaml", {"trainer": {"max_steps": 8}, "model": model})
+    return write_config(folder / "tiny.yaml", {"trainer": {"precision": 32, "max_steps": 8}, "model": model})
 
 
 def resource(kind, name, version="v1", labels=None, **fields):

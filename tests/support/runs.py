@@ -11,7 +11,7 @@ from support.programs import BIN, json_lines, read_metrics, write_json_lines
 
 RECIPE = """
 run: {name: test}
-trainer: {accelerator: cpu, max_steps: 20, log_every_n_steps: 1}
+trainer: {accelerator: cpu, precision: 32, max_steps: 20, log_every_n_steps: 1}
 model:
   train_batch_size: 3
   max_context_width: 64
@@ -31,6 +31,7 @@ TINY = [
     "model.num_key_value_heads=2",
     "model.intermediate_size=48",
 ]
+FP8 = ["trainer.precision=bf16", "model.fp8=true"]
 POLICY = "exp_manager.checkpoint_callback_params"
 KEEP_EVERY_STEP = [f"{POLICY}.every_n_train_steps=1", f"{POLICY}.save_top_k=-1"]
 NO_OUTPUT = [f"{POLICY}.save_last=false", "exp_manager.export_full_model.save_last=false"]

@@ -15,7 +15,8 @@ MODEL = {
 
 
 def recipe_text(trainer, **model):
-    return yaml.safe_dump({"trainer": {"accelerator": "cpu", **trainer}, "model": MODEL | model})
+    compute = {"accelerator": "cpu", "precision": 32}
+    return yaml.safe_dump({"trainer": compute | trainer, "model": MODEL | model})
 
 
 def write_tiny(folder, recipe, text):
