@@ -1,5 +1,7 @@
 braise_library(kernels PCH aten
-  SOURCES arena.cpp device.cpp inputs.cpp twin_cases.cpp twin_check.cpp twins.cpp
+  SOURCES arena.cpp device.cpp inputs.cpp race_cases.cpp sequences.cpp twin_cases.cpp twin_check.cpp twins.cpp
+    cases/attention.cpp cases/fp8.cpp cases/lora.cpp cases/maker.cpp cases/parameters.cpp cases/products.cpp
+    cases/rows.cpp
   USES braise_base torch)
 set_source_files_properties(inputs.cpp PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
 

@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -103,6 +104,35 @@ struct Nf4Tensor {
   Tensor scale_codes;   // uint8 [ceil(N / 64)]
   Tensor scale_scales;  // fp32 [ceil(N / 64 / 256)]
   Tensor scale_offset;  // fp32 [1]
+};
+
+// The LoRA adapters of one linear layer with K inputs. All have one rank, and each adds to its own run of the
+// layer's outputs. With `groups`, every matrix is a stack of one for each group, along its first axis.
+struct Lora {
+  struct Adapter {
+    Tensor b;           // [outputs, rank]
+    Tensor b_gradient;  // fp32, only for backward
+    int64_t first_output;
+    uint64_t dropout_key;  // As in peft, each adapter drops its own values of the shared input.
+  };
+
+  Tensor a;           // [adapters * rank, K]: each adapter's A in turn
+  Tensor a_gradient;  // fp32, only for backward
+  std::vector<Adapter> adapters;
+  double scale = 1;
+  double dropout = 0;
+  Tensor token_numbers;     // These two are dropout_()'s, and unused without dropout.
+  int64_t first_input = 0;  // its `first_column`
+  const RowGroups* groups = nullptr;
+};
+
+// Writes the product with a layer's own weight, or adds it to what is there. An operation that is given one
+// calls it once, before or after its own term, whichever moves fewer bytes.
+using BaseProduct = std::function<void(bool accumulate)>;
+
+// Where a result [M, N] goes as FP8: the arguments of Kernels::fp8_cast_(). Both outputs have one format.
+struct Fp8Target {
+  Tensor plain, transposed, scale, amax;
 };
 
 // The base class holds the plain ATen twin of each operation: its definition, and what runs on a device that
@@ -237,6 +267,36 @@ class Kernels {
   // are FP8, at most one of them E5M2; the factors are fp32 [1]; `out` is bf16 or fp32.
   virtual void fp8_matmul_(const Tensor& out, const Tensor& a, const Tensor& b, const Tensor& a_unscale,
                            const Tensor& b_unscale, bool accumulate) const;
+
+  // The rest are sequences of the operations above, which a device may run in fewer passes over memory.
+
+  // Returns `low` [T, adapters * rank]: dropout(x) A^T for each adapter, for x [T, K].
+  virtual Tensor lora_down(const Tensor& x, const Lora& lora) const;
+
+  // y [T, N] = the base product + scale * low B^T.
+  virtual void lora_up_(const Tensor& y, const Tensor& low, const Lora& lora, const BaseProduct& base) const;
+
+  // Returns the gradient of `low`, given that of y, and adds to each `b_gradient`.
+  virtual Tensor lora_up_backward(const Tensor& gradient, const Tensor& low, const Lora& lora) const;
+
+  // input_gradient [T, K] = the base product + the gradient that reaches x through the adapters.
+  virtual void lora_down_backward_input_(const Tensor& input_gradient, const Tensor& low_gradient,
+                                         const Lora& lora, const BaseProduct& base) const;
+
+  // Adds to `a_gradient`.
+  virtual void lora_down_backward_weight(const Tensor& x, const Tensor& low_gradient, const Lora& lora) const;
+
+  // Each of these four gives the bits of the operation that it is named for, followed by fp8_cast_(). What
+  // goes to a target is not returned, and is not otherwise written for certain.
+  virtual Normed rms_norm_to_fp8_(const Tensor& x, const Tensor& branch, const Tensor& weight, double epsilon,
+                                  const Fp8Target& output) const;
+  virtual void rms_norm_backward_to_fp8_(const Tensor& gradient, const Normed& normed, const Tensor& weight,
+                                         const Tensor& residual_gradient, const Tensor& weight_gradient,
+                                         const Fp8Target& output) const;
+  virtual void swiglu_to_fp8_(const Tensor& gate_up, const Fp8Target& output) const;
+  // May overwrite `gate_up` and `gradient`.
+  virtual void swiglu_backward_to_fp8_(const Tensor& gate_up, const Tensor& gradient,
+                                       const Fp8Target& gate_up_gradient, const Fp8Target& output) const;
 };
 
 // Second ways to run some operations, which are faster on some devices and shapes only. A run uses one if it

@@ -18,8 +18,15 @@ struct TwinCase {
 
   static constexpr double kExact = 0;  // As `noise`: not even the rounding.
 
+  // The results, on `device`, of one call on copies of the inputs there.
+  std::vector<Tensor> evaluate(const Kernels& kernels, at::Device device) const;
+  // How the first wrong one of `got` differs from the twin's results. Empty if none is wrong.
+  std::string compare(const std::vector<Tensor>& got, const std::vector<Tensor>& wanted) const;
+  // The shapes and the variant, for a message.
+  std::string describe() const;
+
   std::string kernel;
-  std::vector<Tensor> inputs;  // On the CPU.
+  std::vector<Tensor> inputs;
   Operation operation;
   // A value may differ from the twin's by one rounding to its type, plus `noise` times the largest value of
   // its tensor, which counts as at least `least_scale`.
@@ -42,9 +49,17 @@ class Draws {
   uint64_t count_ = 0;
 };
 
-// A case is valid only while `visit` runs.
+// Whether two runs gave the same results, bit for bit.
+bool same_bits(const std::vector<Tensor>& first, const std::vector<Tensor>& second);
+
+// The first way in which `kernels` on `device` fail the case, against the twin on the CPU. Empty if they
+// pass.
+std::string find_problem(const TwinCase& test, const Kernels& kernels, at::Device device, Draws& draws);
+
+using VisitCase = std::function<void(const TwinCase&)>;
+
+// A case is valid only while `visit` runs. Its inputs are on the CPU.
 void for_each_twin_case(at::Device device, at::ScalarType type, CheckDepth depth,
-                        int64_t whole_rows_head_size, Draws& draws,
-                        const std::function<void(const TwinCase&)>& visit);
+                        int64_t whole_rows_head_size, Draws& draws, const VisitCase& visit);
 
 }  // namespace braise

@@ -10,6 +10,7 @@
 
 #include "kernels/device.h"
 #include "kernels/kernels.h"
+#include "kernels/race_cases.h"
 #include "parallel/rendezvous.h"
 
 namespace braise {
@@ -224,6 +225,26 @@ TEST_F(Gpu, IdleExpertsGetNoGradient) {
     EXPECT_FALSE(sum[0].any().item<bool>() || sum[2].any().item<bool>());
     return {y, sum.to(at::kBFloat16)};
   });
+}
+
+TEST_F(Gpu, FastPathsMatchTheTwinsAtTheSizesOfALayer) {
+  const auto fast = make_fused_kernels(device, /*deterministic=*/false,
+                                       {.fused_lora = true, .fused_experts = true, .fused_fp8 = true});
+  const auto expect_right = [&](const TwinCase& test) {
+    const std::vector<Tensor> got = test.evaluate(*fast, device);
+    EXPECT_EQ(test.compare(got, test.evaluate(twins, device)), "") << test.kernel << ": " << test.describe();
+    EXPECT_TRUE(same_bits(got, test.evaluate(*fast, device))) << test.kernel << ": " << test.describe();
+  };
+  LayerShapes shapes{
+      .tokens = 4001, .hidden = 4096, .ffn = 14336, .query_width = 4096, .key_value_width = 1024};
+  for_each_fp8_case(shapes, device, at::kBFloat16, expect_right);
+  for (const auto& [rank, dropout] : {std::pair(16, 0.0), std::pair(32, 0.1)}) {
+    shapes.lora_rank = rank;
+    shapes.lora_dropout = dropout;
+    for_each_lora_case(shapes, device, at::kBFloat16, expect_right);
+  }
+  shapes.experts = shapes.choices = 2;
+  for_each_experts_case(shapes, device, at::kBFloat16, expect_right);
 }
 
 // An image tower's shape: real tokens see the whole image, and padding sees only the real ones.

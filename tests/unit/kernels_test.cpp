@@ -214,6 +214,50 @@ TEST_F(Twins, GroupedProductsAreLibTorchs) {
   EXPECT_LT(error(sum, weights + 0.5 * at::_grouped_mm(y.t(), x, groups.ends())), kTolerance);
 }
 
+TEST_F(Twins, LoraMatchesAutograd) {
+  const Tensor x = at::randn({9, 13});
+  const Tensor weight = at::randn({12, 13});
+  const Tensor gradient = at::randn({9, 12});
+  for (const double dropout : {0.0, 0.4}) {
+    const Lora lora{
+        at::randn({6, 13}),
+        at::zeros({6, 13}),
+        {{at::randn({5, 3}), at::zeros({5, 3}), 0, 1}, {at::randn({4, 3}), at::zeros({4, 3}), 8, 2}},
+        0.7,
+        dropout,
+        at::arange(9),
+        26};
+    const Tensor x_leaf = leaf(x);
+    const Tensor a_leaf = leaf(lora.a);
+    const Tensor wanted = at::mm(x_leaf, weight.t().to(at::kDouble));
+    std::vector<Tensor> b_leaves;
+    for (const int64_t index : {0, 1}) {
+      const Lora::Adapter& adapter = lora.adapters[index];
+      const Tensor mask = at::ones_like(x);
+      twins.dropout_(mask, mask, lora.token_numbers, 26, adapter.dropout_key, dropout, /*accumulate=*/false);
+      b_leaves.push_back(leaf(adapter.b));
+      wanted.narrow(1, adapter.first_output, adapter.b.size(0))
+          .add_((x_leaf * mask).mm(a_leaf.narrow(0, 3 * index, 3).t()).mm(b_leaves.back().t()), 0.7);
+    }
+    (wanted * gradient).sum().backward();
+
+    const Tensor y = at::empty_like(gradient);
+    const Tensor input_gradient = at::empty_like(x);
+    const Tensor low = twins.lora_down(x, lora);
+    twins.lora_up_(y, low, lora, [&](bool accumulate) { twins.matmul_(y, x, weight.t(), accumulate, 1); });
+    const Tensor low_gradient = twins.lora_up_backward(gradient, low, lora);
+    twins.lora_down_backward_input_(input_gradient, low_gradient, lora, [&](bool accumulate) {
+      twins.matmul_(input_gradient, gradient, weight, accumulate, 1);
+    });
+    twins.lora_down_backward_weight(x, low_gradient, lora);
+    EXPECT_LT(error(y, wanted), kTolerance);
+    EXPECT_LT(error(input_gradient, x_leaf.grad()), kTolerance);
+    EXPECT_LT(error(lora.a_gradient, a_leaf.grad()), kTolerance);
+    for (const int index : {0, 1})
+      EXPECT_LT(error(lora.adapters[index].b_gradient, b_leaves[index].grad()), kTolerance);
+  }
+}
+
 TEST_F(Twins, Fp8CastSaturates) {
   const Tensor plain = at::empty({16, 32}, at::kFloat8_e4m3fn);
   const Tensor transposed = at::empty({32, 16}, at::kFloat8_e5m2);
@@ -318,6 +362,14 @@ TEST(Fused, MatchesTheTwins) {
         report(*make_fused_kernels(device, /*deterministic=*/seed == 2), device, CheckDepth::kThorough, seed),
         "");
   }
+}
+
+TEST(Fused, FastPathsMatchTheTwinsOnTheGpu) {
+  if (test_device().is_cpu()) GTEST_SKIP() << "test_cuda_on_host runs them without a GPU";
+  const FastPaths paths{.fused_lora = true, .fused_experts = true, .fused_fp8 = true};
+  EXPECT_EQ(report(*make_fused_kernels(test_device(), /*deterministic=*/false, paths), test_device(),
+                   CheckDepth::kThorough, 3),
+            "");
 }
 
 TEST(Fused, TwinsGiveTheSameOnTheGpu) {

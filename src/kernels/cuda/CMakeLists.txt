@@ -1,7 +1,12 @@
 # With a CUDA LibTorch these files join braise_kernels. Without one, the target cuda-sources still compiles them if
 # nvcc is on PATH, so that a machine with no GPU catches what a compiler can.
-set(host_sources attention.cpp blas.cpp cuda_kernels.cpp runtime.cpp)
-set(device_sources elementwise parameters quantized reductions)
+set(calling_sources call_lora.cpp call_norms.cpp call_products.cpp cuda_kernels.cpp pointers.cpp)
+set(host_sources ${calling_sources} attention.cpp blas.cpp gpu.cpp runtime.cpp)
+set(device_sources elementwise fp8 lora_expand lora_reduce loss mixing nf4 norms parameters)
+
+if(BRAISE_TESTS)
+  include(OnHost.cmake)
+endif()
 
 if(TARGET torch_cuda)
   set(BRAISE_NVCC ${CMAKE_CUDA_COMPILER})
@@ -18,7 +23,12 @@ endif()
 set(nvcc_flags -std=c++20 -O2 -Werror=all-warnings -Xcompiler=-fPIC -ccbin=${CMAKE_CXX_COMPILER}
     -I${PROJECT_SOURCE_DIR}/src -gencode=arch=compute_80,code=sm_80 "-gencode=arch=compute_90,code=[sm_90,compute_90]")
 # An L40S runs the A100's code, in which a conversion to FP8 is emulated.
-set(quantized_flags -gencode=arch=compute_89,code=sm_89)
+set(fp8_flags -gencode=arch=compute_89,code=sm_89)
+# Spilled registers make a kernel slow in silence. They fail only the check of a CPU build, which is CI's, so that
+# another version of nvcc cannot keep a user from building.
+if(NOT TARGET torch_cuda)
+  list(APPEND nvcc_flags -Xptxas=--warn-on-spills,--warning-as-error)
+endif()
 foreach(name IN LISTS device_sources)
   set(object ${CMAKE_CURRENT_BINARY_DIR}/${name}.o)
   add_custom_command(OUTPUT ${object}

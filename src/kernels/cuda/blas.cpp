@@ -1,5 +1,7 @@
 #include "kernels/cuda/blas.h"
 
+#include <cublasLt.h>
+
 #include <numeric>
 
 #include "base/error.h"

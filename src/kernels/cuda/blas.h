@@ -1,10 +1,10 @@
 #pragma once
 
-#include <cublasLt.h>
-
 #include <cstdint>
 
 #include "kernels/cuda/launch.h"
+
+struct cublasLtContext;
 
 namespace braise::cuda {
 
@@ -33,7 +33,7 @@ class Blas {
                 void* workspace, cudaStream_t stream) const;
 
  private:
-  cublasLtHandle_t handle_ = nullptr;
+  cublasLtContext* handle_ = nullptr;
 };
 
 }  // namespace braise::cuda

@@ -1,12 +1,11 @@
 #pragma once
 
-#include <cuda_bf16.h>
-
 #include <algorithm>
 #include <cstdint>
 #include <initializer_list>
 #include <type_traits>
 
+#include "kernels/cuda/hardware.cuh"
 #include "kernels/cuda/launch.h"
 
 // What all kernels are made of. A thread works on packs: N neighbouring values, moved 16 bytes at a time
@@ -41,10 +40,15 @@ __device__ Floats<N> load(const T* source) {
   return result;
 }
 
+template <typename To, typename From>
+__device__ To bits_as(const From& value) {
+  static_assert(sizeof(To) == sizeof(From));
+  return *reinterpret_cast<const To*>(&value);
+}
+
 // Two values rounded to bf16 by one instruction, the first in the low half.
 __device__ inline uint32_t bfloat16_pair(float first, float second) {
-  const __nv_bfloat162 pair = __floats2bfloat162_rn(first, second);
-  return *reinterpret_cast<const uint32_t*>(&pair);
+  return bits_as<uint32_t>(__floats2bfloat162_rn(first, second));
 }
 
 template <int N, typename T>
@@ -83,10 +87,15 @@ struct Largest {
   }
 };
 
+template <typename T>
+struct WarpResults {
+  T values[kWarp];
+};
+
 // Gives every thread of the block, which is made of whole warps, the same result in the same order each time.
 template <typename T, typename Combine>
 __device__ T reduce_block(T value, Combine combine) {
-  __shared__ T by_warp[kWarp];
+  T* by_warp = shared<WarpResults<T>>().values;
 #pragma unroll
   for (int distance = kWarp / 2; distance > 0; distance /= 2) {
     value = combine(value, __shfl_xor_sync(0xffffffffU, value, distance));
@@ -131,19 +140,18 @@ inline bool aligned(std::initializer_list<const void*> pointers) {
   });
 }
 
-// Calls launch.operator()<T, N>() with the widest pack that divides all `lengths` and suits all `pointers`.
-template <typename Launch>
-void dispatch(const char* kernel, Type type, std::initializer_list<int64_t> lengths,
-              std::initializer_list<const void*> pointers, Launch launch) {
+// Calls body.operator()<T, N>() with the widest pack that divides all `lengths` and suits all `pointers`.
+template <typename Body>
+void dispatch(Type type, std::initializer_list<int64_t> lengths, std::initializer_list<const void*> pointers,
+              Body body) {
   const int64_t pack = type == Type::kFloat32 ? 4 : 8;
   const bool wide = aligned(pointers) && std::all_of(lengths.begin(), lengths.end(),
                                                      [&](int64_t length) { return length % pack == 0; });
   if (type == Type::kFloat32) {
-    wide ? launch.template operator()<float, 4>() : launch.template operator()<float, 1>();
+    wide ? body.template operator()<float, 4>() : body.template operator()<float, 1>();
   } else {
-    wide ? launch.template operator()<BFloat16, 8>() : launch.template operator()<BFloat16, 1>();
+    wide ? body.template operator()<BFloat16, 8>() : body.template operator()<BFloat16, 1>();
   }
-  check(cudaGetLastError(), kernel);
 }
 
 }  // namespace braise::cuda

@@ -1,5 +1,5 @@
 // Kernels on activations in which each thread works alone.
-#include "kernels/cuda/common.cuh"
+#include "kernels/cuda/activations.cuh"
 
 namespace braise::cuda {
 namespace {
@@ -32,22 +32,12 @@ __global__ void rope(Rope arguments, RowGrid grid) {
   store(out + half, high);
 }
 
-// The hardware's exponential and reciprocal are good to a few units in the last place of fp32. Below -87 the
-// quotient is flushed to zero, where the true value is under 1e-37.
-__device__ float sigmoid(float x) {
-  return __fdividef(1.0F, __fadd_rn(1.0F, __expf(-x)));
-}
-
 template <typename T, int N>
 __global__ void swiglu(T* out, const T* gate_up, int64_t width, RowGrid grid) {
   const int64_t column = grid.pack() * N;
   if (column >= width) return;
   const T* gates = gate_up + grid.row() * 2 * width + column;
-  Floats<N> gate = load<N>(gates);
-  const Floats<N> up = load<N>(gates + width);
-#pragma unroll
-  for (int i = 0; i < N; ++i) gate[i] = gate[i] * sigmoid(gate[i]) * up[i];
-  store(out + grid.row() * width + column, gate);
+  store(out + grid.row() * width + column, swiglu_of(load<N>(gates), load<N>(gates + width)));
 }
 
 template <typename T, int N>
@@ -59,15 +49,7 @@ __global__ void swiglu_backward(T* gate_up, T* gradients, int64_t width, RowGrid
   Floats<N> gate = load<N>(gates);
   Floats<N> up = load<N>(gates + width);
   Floats<N> gradient = load<N>(gradients);
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    const float open = sigmoid(gate[i]);
-    const float silu = gate[i] * open;
-    const float output = silu * up[i];
-    gate[i] = gradient[i] * up[i] * (open + silu * (1 - open));
-    up[i] = gradient[i] * silu;
-    gradient[i] = output;
-  }
+  swiglu_backward_of(gate, up, gradient);
   store(gates, gate);
   store(gates + width, up);
   store(gradients, gradient);
@@ -113,45 +95,45 @@ __global__ void dropout(Dropout arguments, RowGrid grid) {
 
 void launch_rope(const Rope& arguments, Type type, cudaStream_t stream) {
   const int half = arguments.head_size / 2;
-  dispatch("rope", type,
+  dispatch(type,
            {half, arguments.out_token_stride, arguments.out_head_stride, arguments.x_token_stride,
             arguments.x_head_stride},
            {arguments.out, arguments.x, arguments.table}, [&]<typename T, int N>() {
              const RowGrid grid(arguments.tokens, arguments.heads * half / N);
-             rope<T, N><<<grid.blocks, grid.threads, 0, stream>>>(arguments, grid);
+             launch<rope<T, N>>(grid.blocks, grid.threads, 0, stream, arguments, grid);
            });
 }
 
 void launch_swiglu(void* out, const void* gate_up, int64_t rows, int64_t width, Type type,
                    cudaStream_t stream) {
-  dispatch("swiglu", type, {width}, {out, gate_up}, [&]<typename T, int N>() {
+  dispatch(type, {width}, {out, gate_up}, [&]<typename T, int N>() {
     const RowGrid grid(rows, width / N);
-    swiglu<T, N><<<grid.blocks, grid.threads, 0, stream>>>(static_cast<T*>(out),
-                                                           static_cast<const T*>(gate_up), width, grid);
+    launch<swiglu<T, N>>(grid.blocks, grid.threads, 0, stream, static_cast<T*>(out),
+                         static_cast<const T*>(gate_up), width, grid);
   });
 }
 
 void launch_swiglu_backward(void* gate_up, void* gradient, int64_t rows, int64_t width, Type type,
                             cudaStream_t stream) {
-  dispatch("swiglu_backward", type, {width}, {gate_up, gradient}, [&]<typename T, int N>() {
+  dispatch(type, {width}, {gate_up, gradient}, [&]<typename T, int N>() {
     const RowGrid grid(rows, width / N);
-    swiglu_backward<T, N><<<grid.blocks, grid.threads, 0, stream>>>(static_cast<T*>(gate_up),
-                                                                    static_cast<T*>(gradient), width, grid);
+    launch<swiglu_backward<T, N>>(grid.blocks, grid.threads, 0, stream, static_cast<T*>(gate_up),
+                                  static_cast<T*>(gradient), width, grid);
   });
 }
 
 void launch_embedding_backward(const EmbeddingBackward& arguments, Type type, cudaStream_t stream) {
-  dispatch("embedding_backward", type, {arguments.width}, {arguments.weight_gradient, arguments.gradient},
+  dispatch(type, {arguments.width}, {arguments.weight_gradient, arguments.gradient},
            [&]<typename T, int N>() {
              const RowGrid grid(arguments.groups, arguments.width / N);
-             embedding_backward<T, N><<<grid.blocks, grid.threads, 0, stream>>>(arguments, grid);
+             launch<embedding_backward<T, N>>(grid.blocks, grid.threads, 0, stream, arguments, grid);
            });
 }
 
 void launch_dropout(const Dropout& arguments, Type type, cudaStream_t stream) {
-  dispatch("dropout", type, {arguments.width}, {arguments.out, arguments.x}, [&]<typename T, int N>() {
+  dispatch(type, {arguments.width}, {arguments.out, arguments.x}, [&]<typename T, int N>() {
     const RowGrid grid(arguments.rows, arguments.width / N);
-    dropout<T, N><<<grid.blocks, grid.threads, 0, stream>>>(arguments, grid);
+    launch<dropout<T, N>>(grid.blocks, grid.threads, 0, stream, arguments, grid);
   });
 }
 

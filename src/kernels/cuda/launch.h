@@ -33,7 +33,7 @@ struct NormBackward {
   const float* inverse_rms;
   const void* weight;
   const void* residual_gradient;
-  void* output;
+  void* output;  // RMSNorm's may be null.
   float* weight_gradient;
   float* partial_sums;  // Scratch [blocks, width], needed with `weight_gradient`.
   int64_t rows, width;
@@ -132,13 +132,35 @@ struct Nf4Dequantize {
 };
 void launch_nf4_dequantize(const Nf4Dequantize& arguments, Type type, cudaStream_t stream);
 
-struct Fp8Cast {
+// Where a result [rows, width] goes as FP8. Both sizes are multiples of 16.
+struct Fp8Output {
   void *plain, *transposed;
-  const void* x;
   const float* scale;
   float* amax;
   int64_t rows, width;
 };
-void launch_fp8_cast(const Fp8Cast& arguments, Type type, Type format, cudaStream_t stream);
+void launch_fp8_cast(const Fp8Output& output, const void* x, Type type, Type format, cudaStream_t stream);
+
+// These take bf16, and write E4M3 but for the gradient, which is E5M2. The first writes only `plain`.
+void launch_rms_norm_to_fp8(const NormForward& arguments, const Fp8Output& output, cudaStream_t stream);
+// The output of an RMSNorm whose `inverse_rms` is known.
+void launch_normalize_to_fp8(const void* input, const float* inverse_rms, const void* weight,
+                             const Fp8Output& output, cudaStream_t stream);
+void launch_swiglu_to_fp8(const void* gate_up, const Fp8Output& output, cudaStream_t stream);
+void launch_swiglu_backward_to_fp8(const void* gate_up, const void* gradient,
+                                   const Fp8Output& gate_up_gradient, const Fp8Output& output,
+                                   cudaStream_t stream);
+
+struct MixRows {
+  void* rows;    // Backward overwrites them.
+  void* tokens;  // Forward writes the mixture here, and backward reads its gradient.
+  const int64_t* places;
+  const float* weights;
+  int64_t count, width;  // of `tokens`
+  int choices;
+};
+void launch_mix_rows(const MixRows& arguments, Type type, cudaStream_t stream);
+void launch_mix_rows_backward(const MixRows& arguments, float* weights_gradient, Type type,
+                              cudaStream_t stream);
 
 }  // namespace braise::cuda

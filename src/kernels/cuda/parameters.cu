@@ -57,26 +57,29 @@ __global__ void adamw(AdamW arguments) {
 
 void launch_fill_normal(float* values, int64_t count, uint64_t key, int64_t first, float stddev,
                         cudaStream_t stream) {
-  fill_normal<<<divide_up(count, kThreads), kThreads, 0, stream>>>(values, count, key, first, stddev);
-  check(cudaGetLastError(), "fill_normal");
+  launch<fill_normal>(divide_up(count, kThreads), kThreads, 0, stream, values, count, key, first, stddev);
 }
 
 void launch_add_squares(double* total, const float* values, int64_t count, double* partial_sums,
                         cudaStream_t stream) {
   const int blocks = static_cast<int>(std::min<int64_t>(divide_up(count, 4 * kThreads), kSquareSumBlocks));
-  const auto kernel = count % 4 == 0 && aligned({values}) ? sum_squares<4> : sum_squares<1>;
-  kernel<<<blocks, kThreads, 0, stream>>>(partial_sums, values, count);
-  add_partial_sums<<<1, kThreads, 0, stream>>>(total, partial_sums, blocks);
-  check(cudaGetLastError(), "add_squares");
+  if (count % 4 == 0 && aligned({values})) {
+    launch<sum_squares<4>>(blocks, kThreads, 0, stream, partial_sums, values, count);
+  } else {
+    launch<sum_squares<1>>(blocks, kThreads, 0, stream, partial_sums, values, count);
+  }
+  launch<add_partial_sums>(1, kThreads, 0, stream, total, partial_sums, blocks);
 }
 
 void launch_adamw(const AdamW& arguments, cudaStream_t stream) {
   const bool wide =
       arguments.count % 4 == 0 && aligned({arguments.master, arguments.gradient, arguments.exp_avg,
                                            arguments.exp_avg_sq, arguments.weight});
-  const auto kernel = wide ? adamw<4> : adamw<1>;
-  kernel<<<divide_up(arguments.count, (wide ? 4 : 1) * kThreads), kThreads, 0, stream>>>(arguments);
-  check(cudaGetLastError(), "adamw");
+  if (wide) {
+    launch<adamw<4>>(divide_up(arguments.count, 4 * kThreads), kThreads, 0, stream, arguments);
+  } else {
+    launch<adamw<1>>(divide_up(arguments.count, kThreads), kThreads, 0, stream, arguments);
+  }
 }
 
 }  // namespace braise::cuda

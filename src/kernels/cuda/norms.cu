@@ -1,71 +1,34 @@
-// Kernels that reduce along rows: the norms and the loss. A block reads a row more than once, then from the
-// cache, so any width works.
-#include <cfloat>
-
-#include "kernels/cuda/common.cuh"
+// The norms. A block reads a row more than once, then from the cache, so any width works.
+#include "kernels/cuda/activations.cuh"
 
 namespace braise::cuda {
 namespace {
 
-constexpr int kNormThreads = 256;
-constexpr int kLossThreads = 1024;
 // The most columns whose weight gradient a block sums in shared memory; wider rows use the scratch buffer.
 constexpr int64_t kSharedColumns = 8192;
 
-// Products only, so that no compiler can round it differently in the forward and backward kernels.
-template <int N>
-__device__ Floats<N> normalize(Floats<N> x, float inverse_rms, const Floats<N>& weight) {
-#pragma unroll
-  for (int i = 0; i < N; ++i) x[i] = x[i] * inverse_rms * weight[i];
-  return x;
-}
-
 template <typename T, int N>
 __global__ void rms_norm(NormForward arguments) {
-  const int width = static_cast<int>(arguments.width);
-  const int64_t start = blockIdx.x * arguments.width;
-  const T* x = static_cast<const T*>(arguments.x) + start;
-  T* branch = arguments.branch ? static_cast<T*>(arguments.branch) + start : nullptr;
-
-  float squares = 0;
-  for (int column = threadIdx.x * N; column < width; column += blockDim.x * N) {
-    Floats<N> values = load<N>(x + column);
-    if (branch) {
-      const Floats<N> added = load<N>(branch + column);
-#pragma unroll
-      for (int i = 0; i < N; ++i) values[i] = rounded<T>(values[i] + added[i]);
-      store(branch + column, values);
-    }
-#pragma unroll
-    for (int i = 0; i < N; ++i) squares += values[i] * values[i];
-  }
-  const float inverse_rms = 1 / sqrtf(reduce_block(squares, Sum{}) / width + arguments.epsilon);
-  if (threadIdx.x == 0) arguments.inverse_rms[blockIdx.x] = inverse_rms;
-
-  const T* input = branch ? branch : x;
-  for (int column = threadIdx.x * N; column < width; column += blockDim.x * N) {
-    const Floats<N> weight = load<N>(static_cast<const T*>(arguments.weight) + column);
-    store(static_cast<T*>(arguments.output) + start + column,
-          normalize(load<N>(input + column), inverse_rms, weight));
-  }
+  T* output = static_cast<T*>(arguments.output) + blockIdx.x * arguments.width;
+  rms_norm_row<T, N>(arguments, [&](int column, const Floats<N>& values) { store(output + column, values); });
 }
 
 // Each block takes a fixed share of the rows and sums their weight gradient. A thread always has the same
 // columns, so those sums need no barrier.
 template <typename T, int N>
 __global__ void rms_norm_backward(NormBackward arguments) {
-  extern __shared__ float4 shared_sums[];
   const int width = static_cast<int>(arguments.width);
   const int first = threadIdx.x * N;
   const int step = blockDim.x * N;
   const T* weights = static_cast<const T*>(arguments.weight);
   const T* residuals = static_cast<const T*>(arguments.residual_gradient);
+  T* outputs = static_cast<T*>(arguments.output);
 
   float* block_sums = nullptr;
   float* sums = nullptr;
   if (arguments.weight_gradient) {
     block_sums = arguments.partial_sums + blockIdx.x * arguments.width;
-    sums = width <= kSharedColumns ? reinterpret_cast<float*>(shared_sums) : block_sums;
+    sums = width <= kSharedColumns ? static_cast<float*>(dynamic_shared()) : block_sums;
     for (int column = first; column < width; column += step) store(sums + column, Floats<N>{});
   }
 
@@ -82,7 +45,7 @@ __global__ void rms_norm_backward(NormBackward arguments) {
       const Floats<N> weight = load<N>(weights + column);
 #pragma unroll
       for (int i = 0; i < N; ++i) dot += gradient[i] * weight[i] * input[i];
-      store(static_cast<T*>(arguments.output) + start + column, normalize(input, inverse_rms, weight));
+      if (outputs) store(outputs + start + column, normalize(input, inverse_rms, weight));
     }
     const float projection = reduce_block(dot, Sum{}) * inverse_rms / width;
 
@@ -285,7 +248,7 @@ __global__ void head_norm(HeadNorm arguments, float* partial_sums) {
 
 // A block of kWarp x kWarp threads adds up kWarp columns.
 __global__ void add_column_sums(float* totals, const float* values, int rows, int64_t width) {
-  __shared__ float sums[kWarp][kWarp];
+  auto& sums = shared<float[kWarp][kWarp]>();
   const int64_t column = blockIdx.x * kWarp + threadIdx.x;
   float sum = 0;
   if (column < width) {
@@ -299,68 +262,29 @@ __global__ void add_column_sums(float* totals, const float* values, int rows, in
   totals[column] += sum;
 }
 
-template <typename T, int N>
-__global__ void __launch_bounds__(kLossThreads) cross_entropy(CrossEntropy arguments) {
-  T* logits = static_cast<T*>(arguments.logits) + blockIdx.x * arguments.row_stride;
-  const int packs = static_cast<int>(arguments.width / N);
-  const int target = arguments.targets[blockIdx.x];
-  const float target_logit = static_cast<float>(logits[target]);
-
-  // One pass gives the largest logit and the sum of exp(logit - largest).
-  float largest = -FLT_MAX;
-  float sum = 0;
-#pragma unroll 4
-  for (int pack = threadIdx.x; pack < packs; pack += blockDim.x) {
-    const Floats<N> values = load<N>(logits + pack * N);
-    const float earlier = largest;
-#pragma unroll
-    for (int i = 0; i < N; ++i) largest = fmaxf(largest, values[i]);
-    sum *= __expf(earlier - largest);
-#pragma unroll
-    for (int i = 0; i < N; ++i) sum += __expf(values[i] - largest);
-  }
-  const float row_largest = reduce_block(largest, Largest{});
-  const float row_sum = reduce_block(sum * __expf(largest - row_largest), Sum{});
-  if (threadIdx.x == 0) arguments.losses[blockIdx.x] = logf(row_sum) + (row_largest - target_logit);
-  if (arguments.gradient_scale == 0) return;
-
-  // Backwards, because the end of the row is the likeliest to be in the cache still.
-  const float factor = arguments.gradient_scale / row_sum;
-#pragma unroll 4
-  for (int pack = packs - 1 - static_cast<int>(threadIdx.x); pack >= 0; pack -= blockDim.x) {
-    Floats<N> values = load<N>(logits + pack * N);
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      values[i] = __expf(values[i] - row_largest) * factor;
-      if (pack * N + i == target) values[i] -= arguments.gradient_scale;
-    }
-    store(logits + pack * N, values);
-  }
-}
-
 void launch_add_column_sums(float* totals, const float* values, int rows, int64_t width,
                             cudaStream_t stream) {
-  add_column_sums<<<divide_up(width, kWarp), dim3(kWarp, kWarp), 0, stream>>>(totals, values, rows, width);
-  check(cudaGetLastError(), "add_column_sums");
+  launch<add_column_sums>(divide_up(width, kWarp), dim3(kWarp, kWarp), 0, stream, totals, values, rows,
+                          width);
 }
 
 template <bool kBackward>
 void launch_on_heads(const HeadNorm& arguments, float* partial_sums, Type type, cudaStream_t stream) {
-  dispatch(kBackward ? "head_norm_backward" : "head_norm", type,
+  dispatch(type,
            {arguments.head_size, arguments.x_token_stride, arguments.x_head_stride,
             arguments.other_token_stride, arguments.other_head_stride},
            {arguments.x, arguments.other, arguments.weight, partial_sums}, [&]<typename T, int N>() {
-             head_norm<T, N, kBackward><<<arguments.blocks, kWarp, 0, stream>>>(arguments, partial_sums);
+             launch<head_norm<T, N, kBackward>>(arguments.blocks, kWarp, 0, stream, arguments, partial_sums);
            });
 }
 
 }  // namespace
 
 void launch_rms_norm(const NormForward& arguments, Type type, cudaStream_t stream) {
-  dispatch("rms_norm", type, {arguments.width},
-           {arguments.x, arguments.branch, arguments.weight, arguments.output}, [&]<typename T, int N>() {
+  dispatch(type, {arguments.width}, {arguments.x, arguments.branch, arguments.weight, arguments.output},
+           [&]<typename T, int N>() {
              const unsigned threads = threads_for(arguments.width / N, kNormThreads);
-             rms_norm<T, N><<<arguments.rows, threads, 0, stream>>>(arguments);
+             launch<rms_norm<T, N>>(arguments.rows, threads, 0, stream, arguments);
            });
 }
 
@@ -368,36 +292,36 @@ void launch_rms_norm_backward(const NormBackward& arguments, Type type, cudaStre
   const int64_t width = arguments.width;
   const size_t shared_bytes =
       arguments.weight_gradient && width <= kSharedColumns ? width * sizeof(float) : 0;
-  dispatch("rms_norm_backward", type, {width},
+  dispatch(type, {width},
            {arguments.gradient, arguments.input, arguments.weight, arguments.residual_gradient,
             arguments.output, arguments.partial_sums},
            [&]<typename T, int N>() {
              const unsigned threads = threads_for(width / N, kNormThreads);
-             rms_norm_backward<T, N><<<arguments.blocks, threads, shared_bytes, stream>>>(arguments);
+             launch<rms_norm_backward<T, N>>(arguments.blocks, threads, shared_bytes, stream, arguments);
            });
   if (!arguments.weight_gradient) return;
   launch_add_column_sums(arguments.weight_gradient, arguments.partial_sums, arguments.blocks, width, stream);
 }
 
 void launch_layer_norm(const NormForward& arguments, const void* bias, Type type, cudaStream_t stream) {
-  dispatch("layer_norm", type, {arguments.width},
-           {arguments.x, arguments.branch, arguments.weight, bias, arguments.output},
+  dispatch(type, {arguments.width}, {arguments.x, arguments.branch, arguments.weight, bias, arguments.output},
            [&]<typename T, int N>() {
              const unsigned threads = threads_for(arguments.width / N, kNormThreads);
-             layer_norm<T, N><<<arguments.rows, threads, 0, stream>>>(arguments, static_cast<const T*>(bias));
+             launch<layer_norm<T, N>>(arguments.rows, threads, 0, stream, arguments,
+                                      static_cast<const T*>(bias));
            });
 }
 
 void launch_layer_norm_backward(const NormBackward& arguments, const void* bias, float* bias_gradient,
                                 Type type, cudaStream_t stream) {
   const int64_t width = arguments.width;
-  dispatch("layer_norm_backward", type, {width},
+  dispatch(type, {width},
            {arguments.gradient, arguments.input, arguments.weight, bias, arguments.residual_gradient,
             arguments.output, arguments.partial_sums},
            [&]<typename T, int N>() {
              const unsigned threads = threads_for(width / N, kNormThreads);
-             layer_norm_backward<T, N>
-                 <<<arguments.blocks, threads, 0, stream>>>(arguments, static_cast<const T*>(bias));
+             launch<layer_norm_backward<T, N>>(arguments.blocks, threads, 0, stream, arguments,
+                                               static_cast<const T*>(bias));
            });
   if (!arguments.weight_gradient) return;
   launch_add_column_sums(arguments.weight_gradient, arguments.partial_sums, arguments.blocks, width, stream);
@@ -414,14 +338,6 @@ void launch_head_norm_backward(const HeadNorm& arguments, float* weight_gradient
   launch_on_heads<true>(arguments, partial_sums, type, stream);
   if (weight_gradient)
     launch_add_column_sums(weight_gradient, partial_sums, arguments.blocks, arguments.head_size, stream);
-}
-
-void launch_cross_entropy(const CrossEntropy& arguments, Type type, cudaStream_t stream) {
-  dispatch("cross_entropy", type, {arguments.width, arguments.row_stride}, {arguments.logits},
-           [&]<typename T, int N>() {
-             const unsigned threads = threads_for(arguments.width / N, kLossThreads);
-             cross_entropy<T, N><<<arguments.rows, threads, 0, stream>>>(arguments);
-           });
 }
 
 }  // namespace braise::cuda
