@@ -2,10 +2,10 @@
 
 #include <ATen/ATen.h>
 
-#include <cstdlib>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "base/activity.h"
+#include "parallel/late.h"
 
 namespace braise {
 namespace {
@@ -25,16 +25,38 @@ auto with_peers(const Action& action) {
   }
 }
 
+enum class Members { kAll, kPair };
+
+// Calls `start` with the buffers themselves or, on a CPU that is held to NCCL's rules, with copies.
 template <typename Start>
-Pending started(const char* operation, std::vector<Tensor> tensors, const Start& start) {
-  // NCCL refuses these, and Gloo only sometimes.
-  for (const Tensor& tensor : tensors)
-    TORCH_CHECK(tensor.is_contiguous(), "internal error: a tensor given to ", operation,
-                " is not contiguous");
-  const c10::intrusive_ptr<c10d::Work> work = with_peers([&] { return start(tensors); });
-  return Pending([operation, work, tensors] {
-    const Activity waiting(operation, Activity::Kind::kWaiting);
-    with_peers([&] { return work->wait(); });
+Pending start_with(const char* operation, Members members, const Buffers& buffers, const Start& start) {
+  bool on_host = false;
+  for (const std::vector<Tensor>* tensors : {&buffers.inputs, &buffers.outputs}) {
+    for (const Tensor& tensor : *tensors) {
+      // NCCL refuses these, and Gloo only sometimes.
+      TORCH_CHECK(tensor.is_contiguous(), "internal error: a tensor given to ", operation,
+                  " is not contiguous");
+      on_host = tensor.is_cpu();
+    }
+  }
+  if (!on_host || !holds_to_nccl_rules()) return start(buffers);
+  return start_late(operation, buffers, [&](const Buffers& copies) {
+    Pending transfer = start(copies);
+    // A GPU may run collectives one at a time, as they were started, so the ranks' orders must allow that.
+    if (members == Members::kAll) transfer.wait();
+    return transfer;
+  });
+}
+
+// One call of the backend. `call` takes the buffers to use, and returns the backend's handle.
+template <typename Call>
+Pending started(const char* operation, Members members, const Buffers& buffers, const Call& call) {
+  return start_with(operation, members, buffers, [&](Buffers used) {
+    const c10::intrusive_ptr<c10d::Work> work = with_peers([&] { return call(used); });
+    return Pending([operation, work, used] {
+      const Activity waiting(operation, Activity::Kind::kWaiting);
+      with_peers([&] { return work->wait(); });
+    });
   });
 }
 
@@ -45,8 +67,48 @@ Tensor part_of(const Tensor& whole, int64_t parts, int64_t index) {
 
 // Overwrites `part`.
 Pending start_device_reduce_scatter(c10d::Backend& backend, const Tensor& part, const Tensor& whole) {
-  return started("reduce-scatter", {part, whole},
-                 [&](std::vector<Tensor>& both) { return backend._reduce_scatter_base(both[0], both[1]); });
+  return started("reduce-scatter", Members::kAll, {{whole}, {part}}, [&](Buffers& used) {
+    return backend._reduce_scatter_base(used.outputs[0], used.inputs[0]);
+  });
+}
+
+// Gloo's own gathers into a second buffer and copies from there.
+Pending gather_by_messages(const Group& group, const Tensor& whole, const Tensor& part) {
+  const int64_t size = group.size();
+  std::vector<Pending> messages;
+  for (int64_t distance = 1; distance < size; ++distance) {
+    const int64_t from = (group.index() + size - distance) % size;
+    messages.push_back(group.start_receive_(part_of(whole, size, from), from));
+    messages.push_back(group.start_send(part, (group.index() + distance) % size));
+  }
+  const Tensor own = part_of(whole, size, group.index());
+  if (own.const_data_ptr() != part.const_data_ptr()) own.copy_(part);
+  return Pending([messages]() mutable {
+    const Activity waiting("all-gather");
+    for (Pending& message : messages) message.wait();
+  });
+}
+
+Pending add_on_arrival(const Tensor& part, const std::vector<Tensor>& terms, std::vector<Pending> messages) {
+  return Pending([part, terms, messages = std::move(messages)]() mutable {
+    const Activity waiting("reduce-scatter");
+    for (Pending& message : messages) message.wait();
+    for (const Tensor& term : terms) part.add_(term);
+  });
+}
+
+// Gloo's own is an all-reduce, which sends twice the bytes.
+Pending scatter_by_messages(const Group& group, const Tensor& part, const Tensor& whole) {
+  const int64_t size = group.size();
+  std::vector<Tensor> terms = {part_of(whole, size, group.index())};
+  std::vector<Pending> messages;
+  for (int64_t distance = 1; distance < size; ++distance) {
+    const int64_t to = (group.index() + distance) % size;
+    terms.push_back(at::empty_like(terms[0]));
+    messages.push_back(group.start_receive_(terms.back(), (group.index() + size - distance) % size));
+    messages.push_back(group.start_send(part_of(whole, size, to), to));
+  }
+  return add_on_arrival(part, terms, std::move(messages));
 }
 
 int64_t total_bytes(const std::vector<Tensor>& tensors) {
@@ -58,8 +120,7 @@ int64_t total_bytes(const std::vector<Tensor>& tensors) {
 // Gloo delivers a batch of messages that the peer does not mirror. With BRAISE_POISON set, as in tests, it is
 // held to NCCL's rule.
 void check_mirrored(const Group& group, int64_t sent_bytes, int64_t received_bytes, int64_t peer) {
-  static const bool strict = std::getenv("BRAISE_POISON") != nullptr;
-  if (!strict) return;
+  if (!holds_to_nccl_rules()) return;
   const Tensor own = at::tensor({sent_bytes, received_bytes}, at::kLong);
   const Tensor theirs = at::empty_like(own);
   Pending sending = group.start_send(own, peer);
@@ -78,27 +139,18 @@ Pending Group::start_all_reduce_(const Tensor& values, Reduction reduction) cons
   if (!backend_) return {};
   c10d::AllreduceOptions options;
   options.reduceOp = reduction == Reduction::kSum ? c10d::ReduceOp::SUM : c10d::ReduceOp::MAX;
-  return started("all-reduce", {values},
-                 [&](std::vector<Tensor>& tensors) { return backend_->allreduce(tensors, options); });
+  return started("all-reduce", Members::kAll, {.outputs = {values}},
+                 [&](Buffers& used) { return backend_->allreduce(used.outputs, options); });
 }
 
 Pending Group::start_all_gather_(const Tensor& whole, const Tensor& part) const {
-  if (backend_ && !whole.is_cpu()) {
-    return started("all-gather", {whole, part},
-                   [&](std::vector<Tensor>& both) { return backend_->_allgather_base(both[0], both[1]); });
+  if (!backend_) return gather_by_messages(*this, whole, part);
+  if (!whole.is_cpu()) {
+    return started("all-gather", Members::kAll, {{part}, {whole}},
+                   [&](Buffers& used) { return backend_->_allgather_base(used.outputs[0], used.inputs[0]); });
   }
-  // Gloo's own gathers into a second buffer and copies from there.
-  std::vector<Pending> messages;
-  for (int64_t distance = 1; distance < size_; ++distance) {
-    const int64_t from = (index_ + size_ - distance) % size_;
-    messages.push_back(start_receive_(part_of(whole, size_, from), from));
-    messages.push_back(start_send(part, (index_ + distance) % size_));
-  }
-  const Tensor own = part_of(whole, size_, index_);
-  if (own.const_data_ptr() != part.const_data_ptr()) own.copy_(part);
-  return Pending([messages]() mutable {
-    const Activity waiting("all-gather");
-    for (Pending& message : messages) message.wait();
+  return start_with("all-gather", Members::kAll, {{part}, {whole}}, [&](const Buffers& used) {
+    return gather_by_messages(*this, used.outputs[0], used.inputs[0]);
   });
 }
 
@@ -112,25 +164,13 @@ Tensor Group::all_gather(const Tensor& part) const {
 }
 
 Pending Group::start_reduce_scatter_(const Tensor& part, const Tensor& whole) const {
-  std::vector<Tensor> terms;
-  std::vector<Pending> messages;
-  if (backend_ && !whole.is_cpu()) {
-    terms.push_back(at::empty_like(part));
-    messages.push_back(start_device_reduce_scatter(*backend_, terms[0], whole));
-  } else {
-    // Gloo's own is an all-reduce, which sends twice the bytes.
-    terms.push_back(part_of(whole, size_, index_));
-    for (int64_t distance = 1; distance < size_; ++distance) {
-      const int64_t to = (index_ + distance) % size_;
-      terms.push_back(at::empty_like(terms[0]));
-      messages.push_back(start_receive_(terms.back(), (index_ + size_ - distance) % size_));
-      messages.push_back(start_send(part_of(whole, size_, to), to));
-    }
+  if (!backend_) return scatter_by_messages(*this, part, whole);
+  if (!whole.is_cpu()) {
+    const Tensor sum = at::empty_like(part);
+    return add_on_arrival(part, {sum}, {start_device_reduce_scatter(*backend_, sum, whole)});
   }
-  return Pending([part, terms, messages]() mutable {
-    const Activity waiting("reduce-scatter");
-    for (Pending& message : messages) message.wait();
-    for (const Tensor& term : terms) part.add_(term);
+  return start_with("reduce-scatter", Members::kAll, {{whole}, {part}}, [&](const Buffers& used) {
+    return scatter_by_messages(*this, used.outputs[0], used.inputs[0]);
   });
 }
 
@@ -152,8 +192,8 @@ Tensor Group::all_to_all(const Tensor& values, std::vector<int64_t> sent,
   std::vector<int64_t> shape = values.sizes().vec();
   shape[0] = c10::sum_integers(received);
   Tensor arrived = at::empty(shape, values.options());
-  started("all-to-all", {arrived, values}, [&](std::vector<Tensor>& both) {
-    return backend_->alltoall_base(both[0], both[1], received, sent);
+  started("all-to-all", Members::kAll, {{values}, {arrived}}, [&](Buffers& used) {
+    return backend_->alltoall_base(used.outputs[0], used.inputs[0], received, sent);
   }).wait();
   return arrived;
 }
@@ -162,8 +202,8 @@ void Group::broadcast_(const Tensor& values, int64_t root) const {
   if (!backend_) return;
   c10d::BroadcastOptions options;
   options.rootRank = root;
-  started("broadcast", {values}, [&](std::vector<Tensor>& tensors) {
-    return backend_->broadcast(tensors, options);
+  started("broadcast", Members::kAll, {.outputs = {values}}, [&](Buffers& used) {
+    return backend_->broadcast(used.outputs, options);
   }).wait();
 }
 
@@ -182,22 +222,20 @@ void Group::send_and_receive_(const std::vector<Tensor>& outgoing, const std::ve
   for (const Tensor& values : incoming) messages.push_back(start_receive_(values, peer));
   // The messages of NCCL's batch have no handles of their own: only the whole can be waited for.
   if (!on_host) {
-    messages = {
-        started("a pipeline message", {}, [&](std::vector<Tensor>&) { return backend_->endCoalescing(); })};
+    messages = {started("a pipeline message", Members::kPair, {},
+                        [&](Buffers&) { return backend_->endCoalescing(); })};
   }
   for (Pending& message : messages) message.wait();
 }
 
 Pending Group::start_send(const Tensor& values, int64_t to) const {
-  return started("send", {values}, [&](std::vector<Tensor>& tensors) {
-    return backend_->send(tensors, static_cast<int>(to), 0);
-  });
+  return started("send", Members::kPair, {.inputs = {values}},
+                 [&](Buffers& used) { return backend_->send(used.inputs, static_cast<int>(to), 0); });
 }
 
 Pending Group::start_receive_(const Tensor& values, int64_t from) const {
-  return started("receive", {values}, [&](std::vector<Tensor>& tensors) {
-    return backend_->recv(tensors, static_cast<int>(from), 0);
-  });
+  return started("receive", Members::kPair, {.outputs = {values}},
+                 [&](Buffers& used) { return backend_->recv(used.outputs, static_cast<int>(from), 0); });
 }
 
 }  // namespace braise

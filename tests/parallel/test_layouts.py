@@ -141,6 +141,20 @@ def test_a_layout_matches_one_process(trainings, method, layout, overrides):
     assert_same_training(run, trainings.one_process(method))
 
 
+@pytest.mark.parametrize(
+    "layout",
+    [Layout(data=2, pipeline=2), Layout(data=4, strategy="_hybrid_shard_zero2", shard_degree=2)],
+    ids=str,
+)
+def test_the_ordinary_transport_gives_the_bits_of_the_late_one(trainings, monkeypatch, layout):
+    words = [*layout.overrides, "trainer.max_steps=3"]
+    late = trainings.run(f"late-{layout}", "tied").train(*words)
+    monkeypatch.delitem(trainings.braise.env, "BRAISE_POISON")
+    ordinary = trainings.run(f"ordinary-{layout}", "tied").train(*words)
+    assert ordinary.series("loss") == late.series("loss")
+    assert_same_bits(ordinary.state("weight"), late.state("weight"))
+
+
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=full) for seed in range(1, 12))])
 def test_a_random_layout_matches_one_process(trainings, seed):
     generator = random.Random(seed)
