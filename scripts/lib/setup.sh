@@ -4,9 +4,6 @@
 
 BRAISE_ROOT=$(CDPATH='' cd -P "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 BRAISE_CACHE=$(realpath -ms "${BRAISE_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/braise}")
-BRAISE_ENV=$BRAISE_CACHE/envs/product
-# BRAISE_CUDA=1 or 0 overrides the choice, as on a login node that builds for GPU nodes.
-if [[ ${BRAISE_CUDA:-} == 1 || (${BRAISE_CUDA:-} != 0 && -e /dev/nvidiactl) ]]; then BRAISE_ENV+=-cuda; fi
 BRAISE_TOOLS=$BRAISE_CACHE/envs/tools
 
 # The release is bin/micromamba of the conda-forge package of this version and build, which gave the checksum.
@@ -19,6 +16,37 @@ braise_die() {
   braise_say "error: $1" "${@:2}"
   exit 1
 }
+
+# Prints the branch of the loaded NVIDIA driver, such as 570, or nothing.
+braise_driver() {
+  local version
+  version=$(grep -soE -m 1 ' [0-9]{3,}\.[0-9.]+ ' /proc/driver/nvidia/version) || return 0
+  echo $((${version%%.*}))
+}
+
+# Sets BRAISE_DEVICE to cpu, cuda (which is CUDA 13) or cuda12. A login node that builds for GPU nodes has
+# neither a GPU nor their driver to go by, so BRAISE_CUDA overrides both. src/base/gpu_driver.h has the same
+# numbers.
+braise_choose_device() {
+  local wanted=${BRAISE_CUDA:-} driver
+  [[ -n $wanted || ! -e /dev/nvidiactl ]] || wanted=1
+  case $wanted in
+    '' | 0) BRAISE_DEVICE=cpu ;;
+    12) BRAISE_DEVICE=cuda12 ;;
+    13) BRAISE_DEVICE=cuda ;;
+    1)
+      driver=$(braise_driver)
+      ((${driver:-525} >= 525)) || braise_die "Braise needs NVIDIA driver 525 or later, and this machine has $driver" \
+        "Update the driver, or set BRAISE_CUDA=0 to train on the CPU."
+      if ((${driver:-580} >= 580)); then BRAISE_DEVICE=cuda; else BRAISE_DEVICE=cuda12; fi
+      ;;
+    *) braise_die "BRAISE_CUDA is '$wanted'; it must be 0 (no CUDA), 1 (the CUDA that suits the driver), 12 or 13" ;;
+  esac
+}
+
+braise_choose_device
+BRAISE_ENV=$BRAISE_CACHE/envs/product
+[[ $BRAISE_DEVICE == cpu ]] || BRAISE_ENV+=-$BRAISE_DEVICE
 
 # braise_locked FILE COMMAND... runs the command in a subshell, once no other holds the lock.
 braise_locked() {
@@ -122,29 +150,35 @@ braise_need_environment() {
   braise_locked "$BRAISE_CACHE/envs/.lock" braise_install "$@"
 }
 
-# environment.yml with the packages of environment-cuda.yml in place of its own.
-braise_cuda_packages() {
+# braise_with_packages CHANGES FILE prints the file with the packages of CHANGES in place of its own.
+braise_with_packages() {
   awk -F '[ =]+' 'NR == FNR { if ($2 == "-") { added = added $0 "\n"; replaced[$3] }; next }
-    !($2 == "-" && $3 in replaced) { print } END { printf "%s", added }' \
-    "$BRAISE_ROOT/environment-cuda.yml" "$BRAISE_ROOT/environment.yml"
+    !($2 == "-" && $3 in replaced) { print } END { printf "%s", added }' "$@"
+}
+
+braise_cuda_packages() {
+  local file=$BRAISE_ROOT/environment
+  if [[ $BRAISE_DEVICE == cuda12 ]]; then
+    braise_with_packages "$file-cuda.yml" "$file.yml" | braise_with_packages "$file-cuda12.yml" -
+  else
+    braise_with_packages "$file-cuda.yml" "$file.yml"
+  fi
 }
 
 braise_need_cuda_product() {
-  local file=$BRAISE_ENV.wanted.yml driver
+  local file=$BRAISE_ENV.wanted.yml version=13.0
   braise_is_current "$BRAISE_ENV" <(braise_cuda_packages) && return
-  driver=$(grep -soE -m 1 ' [0-9]{3,}\.[0-9.]+ ' /proc/driver/nvidia/version) || driver=
-  [[ -z $driver ]] || ((${driver%%.*} >= 580)) ||
-    braise_die "CUDA 13 needs NVIDIA driver 580 or later, and this machine has${driver% }" \
-      "Update the driver, or set BRAISE_CUDA=0 to train on the CPU."
+  [[ $BRAISE_DEVICE != cuda12 ]] || version=12.9
   mkdir -p "${file%/*}"
   braise_cuda_packages >"$file.$$"
   mv "$file.$$" "$file"
   # Without the override, installers refuse CUDA packages on a machine that has no GPU itself.
-  CONDA_OVERRIDE_CUDA=13.0 braise_need_environment "$BRAISE_ENV" "$file" "a compiler, CUDA and libraries (3 GB)"
+  CONDA_OVERRIDE_CUDA=$version braise_need_environment "$BRAISE_ENV" "$file" \
+    "a compiler, CUDA $version and libraries (3 GB)"
 }
 
 braise_need_product() {
-  if [[ $BRAISE_ENV == *-cuda ]]; then
+  if [[ $BRAISE_DEVICE != cpu ]]; then
     braise_need_cuda_product
     return
   fi
@@ -169,7 +203,7 @@ braise_cmake_arguments() {
     -DCMAKE_CXX_COMPILER="$BRAISE_ENV/bin/x86_64-conda-linux-gnu-g++")
   # LibTorch's CMake files would otherwise take any toolkit on PATH, and probe a GPU for its kind.
   local toolkit=$BRAISE_ENV/targets/x86_64-linux
-  [[ $BRAISE_ENV != *-cuda ]] || cmake_arguments+=(-DCMAKE_CUDA_COMPILER="$BRAISE_ENV/bin/nvcc"
+  [[ $BRAISE_DEVICE == cpu ]] || cmake_arguments+=(-DCMAKE_CUDA_COMPILER="$BRAISE_ENV/bin/nvcc"
     -DCMAKE_CUDA_HOST_COMPILER="$BRAISE_ENV/bin/x86_64-conda-linux-gnu-g++" -DCUDAToolkit_ROOT="$toolkit"
     -DTORCH_CUDA_ARCH_LIST=9.0)
 }

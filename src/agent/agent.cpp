@@ -7,6 +7,7 @@
 #include "agent/ranks.h"
 #include "agent/run_folder.h"
 #include "agent/sockets.h"
+#include "base/descriptors.h"
 #include "base/error.h"
 #include "base/strings.h"
 #include "base/terminal.h"
@@ -87,7 +88,10 @@ const char* outcome_name(Fault::Kind kind) {
 }  // namespace
 
 Agent::Agent(const Job& job, const NodePlace& place)
-    : job_(job), nodes_(place, job.submission, job.recovery) {}
+    : job_(job), nodes_(place, job.submission, job.recovery) {
+  // Node 0 has a socket to every other node, and a script's ranks inherit the limit.
+  raise_descriptor_limit();
+}
 
 void Agent::lock(const fs::path& folder) {
   locks_.try_emplace(folder, folder, job_.submission);

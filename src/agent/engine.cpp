@@ -7,6 +7,7 @@
 #include "agent/ranks.h"
 #include "agent/supervisor.h"
 #include "base/error.h"
+#include "base/gpu_driver.h"
 #include "base/terminal.h"
 
 namespace braise {
@@ -22,7 +23,7 @@ fs::path engine_program() {
 }
 
 void run_engine(const EngineCall& call) {
-  ProcessSpec process{call.arguments, call.input};
+  ProcessSpec process{call.arguments, call.input, with_cuda_compat({})};
   process.arguments.insert(process.arguments.begin(), engine_program());
   StopRequests stop;
   Supervisor engine({.processes = plan_local_ranks(process, {}), .on_event = call.on_event}, stop);

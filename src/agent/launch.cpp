@@ -8,7 +8,9 @@
 #include "agent/preparation.h"
 #include "agent/progress.h"
 #include "agent/run_folder.h"
+#include "base/descriptors.h"
 #include "base/error.h"
+#include "base/gpu_driver.h"
 #include "base/strings.h"
 #include "base/terminal.h"
 #include "job/layout.h"
@@ -131,6 +133,7 @@ class Training {
   int64_t own_rank() const { return nodes_.place().rank; }
 
   Work prepare() {
+    nodes_.together([&] { require_descriptors(job_.parallel.world()); });
     const std::vector<int64_t> checkpoint_keepers = nodes_.find_keepers(job_.checkpoint.dir);
     const bool keeps_checkpoints = checkpoint_keepers[own_rank()] == own_rank();
     const bool keeps_run = nodes_.find_keepers(job_.output.run_dir)[own_rank()] == own_rank();
@@ -168,6 +171,9 @@ class Training {
     });
     frozen_ = true;
     if (nodes_.is_first() && job_.parallel.world() > 1) print_message(describe_layout(job_));
+    if (const auto compat = needed_cuda_compat(); compat && job_.compute.accelerator != Accelerator::kCpu)
+      print_message(
+          fmt::format("The GPU's driver is too old for CUDA 13, so the ranks use {}", compat->string()));
     return work();
   }
 
@@ -219,8 +225,9 @@ class Training {
     // Another host's view of a file that has just been replaced may be stale, so there the job goes by pipe.
     const bool by_pipe = nodes_.place().count > 1;
     const fs::path file = by_pipe ? "/dev/stdin" : fs::path(job_.output.run_dir) / kJobFile;
-    ProcessSpec process{
-        {engine_program(), "train", file}, by_pipe ? json_text(job_to_json(job_)) : "", launch_.environment};
+    ProcessSpec process{{engine_program(), "train", file},
+                        by_pipe ? json_text(job_to_json(job_)) : "",
+                        with_cuda_compat(launch_.environment)};
     process.environment["BRAISE_HEARTBEAT_SECONDS"] = "0.5";
     process.environment["BRAISE_LAUNCHED_AT"] = std::to_string(launched_at_);
     return {std::move(process),

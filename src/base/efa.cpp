@@ -1,5 +1,7 @@
 #include "base/efa.h"
 
+#include <dlfcn.h>
+
 #include <algorithm>
 #include <fstream>
 
@@ -14,6 +16,10 @@ std::vector<std::string> efa_devices(const fs::path& sys) {
   }
   std::ranges::sort(names);
   return names;
+}
+
+std::string load_cuda_runtime_for_efa() {
+  return ::dlopen("libcudart.so", RTLD_LAZY) == nullptr ? ::dlerror() : "";
 }
 
 bool has_efa_queue(const std::vector<std::string>& devices, const fs::path& maps) {

@@ -5,8 +5,10 @@
 #include <algorithm>
 
 #include "agent/engine.h"
+#include "base/descriptors.h"
 #include "base/efa.h"
 #include "base/error.h"
+#include "base/gpu_driver.h"
 #include "base/host.h"
 #include "base/process.h"
 #include "base/strings.h"
@@ -24,6 +26,8 @@ using Level = Finding::Level;
 
 // Two checkpoints of a model of a billion parameters.
 constexpr double kAmpleDiskBytes = 24e9;
+// The largest recipes of the catalog: 64 nodes of eight.
+constexpr int64_t kAmpleRanks = 512;
 
 // NCCL_NET_PLUGIN lists files, or the suffixes of files.
 std::vector<std::string> plugin_names() {
@@ -50,6 +54,8 @@ std::string efa_obstacle(const std::vector<std::string>& devices) {
   }
   if (plugin == nullptr) return "its plug-in does not load: " + reason;
   if (::dlsym(plugin, "fi_getinfo") == nullptr) return "the plug-in that it finds is not built on libfabric";
+  if (const std::string missing = load_cuda_runtime_for_efa(); !missing.empty())
+    return "its plug-in needs the CUDA runtime by a name with no version: " + missing;
   if (!find_program("fi_info")) return "";
   const ClientResult providers = run_client({{"fi_info", "-p", "efa"}});
   return providers.status == 0 ? "" : "libfabric finds no EFA: " + providers.message();
@@ -67,9 +73,10 @@ std::vector<Finding> check_devices() {
   };
   try {
     for (int64_t index = 0; index == 0 || index < working_gpus; ++index) {
-      const ClientResult result = run_client(
-          {.arguments = {engine_program(), "device"},
-           .environment = {{"LOCAL_RANK", std::to_string(index)}, {"RANK", "0"}, {"WORLD_SIZE", "1"}}});
+      const ClientResult result =
+          run_client({.arguments = {engine_program(), "device"},
+                      .environment = with_cuda_compat(
+                          {{"LOCAL_RANK", std::to_string(index)}, {"RANK", "0"}, {"WORLD_SIZE", "1"}})});
       if (result.status != 0) fail("it exits with status {}. {}", result.status, result.message());
       note_device(parse_json(result.output, "the engine's answer"));
     }
@@ -87,6 +94,29 @@ std::vector<Finding> check_devices() {
   findings.push_back({Level::kOk, fmt::format("{:.1f} GB of memory are free",
                                               static_cast<double>(available_host_memory()) / 1e9)});
   return findings;
+}
+
+// Whether the driver suits this build is for the engine to say. This names the route that it takes.
+std::vector<Finding> check_driver() {
+  const std::optional<int> branch = gpu_driver_branch();
+  if (!branch) return {};
+  const std::string what = fmt::format("NVIDIA driver {}", *branch);
+  if (const std::optional<fs::path> compat = needed_cuda_compat())
+    return {
+        {Level::kOk, fmt::format("{} is too old for CUDA 13, so the ranks use {}", what, compat->string())}};
+  if (*branch < kOldestDriverForCuda12)
+    return {{Level::kProblem, what + " is too old for any build of Braise", driver_advice(branch, 12)}};
+  return {{Level::kOk,
+           *branch < kOldestDriverForCuda13 ? what + ", which needs the build of BRAISE_CUDA=12" : what}};
+}
+
+Finding check_descriptors() {
+  const int64_t limit = raise_descriptor_limit();
+  const int64_t ranks = std::max<int64_t>(1, (limit - kSpareDescriptors) / kDescriptorsPerRank);
+  const std::string what =
+      fmt::format("a process may open {} files, enough for jobs of {}", limit, count_of(ranks, "GPU"));
+  return ranks >= kAmpleRanks ? Finding{Level::kOk, what}
+                              : Finding{Level::kWarning, what, kHowToRaiseDescriptors};
 }
 
 // Nothing on a host without EFA, or without GPUs: CPU ranks talk through Gloo, which has no use for it.
@@ -136,8 +166,10 @@ std::vector<Finding> examine(const ClusterWorkload& workload) {
   };
   // Where nodes run a container, this machine's engine and devices say nothing about them.
   if (workload.cluster.type == "local") {
+    add(check_driver());
     add(check_devices());
     add(check_efa());
+    add({check_descriptors()});
   } else {
     add(make_backend(workload.cluster.type)->diagnose(workload.cluster));
   }

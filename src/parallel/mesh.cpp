@@ -3,11 +3,26 @@
 #include <ATen/ATen.h>
 
 #include "base/activity.h"
+#include "base/descriptors.h"
 
 namespace braise {
+namespace {
+
+// On a CPU the groups for tensors are Gloo's too, with a socket to each member. This is an upper bound.
+int64_t sockets_for_tensors(const ParallelSpec& layout, bool fp8) {
+  const int64_t stage = layout.world() / layout.pipeline;
+  const int64_t copies = stage / layout.tensor;
+  const int64_t experts = layout.expert > 1 ? layout.expert + copies / layout.expert + 1 : 0;
+  return (fp8 ? stage : 0) + 2 * layout.tensor + layout.context + layout.shard_degree +
+         copies / layout.shard_degree + experts + layout.pipeline + 1;
+}
+
+}  // namespace
 
 Mesh::Mesh(const Job& job, const LaunchEnvironment& launch, at::Device device)
     : layout(job.parallel), place(layout, launch.rank) {
+  require_descriptors(layout.world(),
+                      device.is_cpu() ? sockets_for_tensors(layout, job.compute.fp8.has_value()) : 0);
   if (layout.world() == 1) return;
   rendezvous_ = std::make_unique<Rendezvous>(launch);
   // The `size` ranks around this one that lie `stride` apart.

@@ -65,14 +65,14 @@ def rank_environment(rank, world, address, port):
     return {**os.environ, "OMP_NUM_THREADS": "1", **{name: str(value) for name, value in names.items()}}
 
 
-def start_ranks(job_path, folders=None):
+def start_ranks(job_path, folders=None, prefix=()):
     """One engine per rank on loopback, each working in its own entry of `folders`."""
     layout = json.loads((folders[0] / job_path if folders else job_path).read_text())["parallel"]
     world = layout["nodes"] * layout["devices"]
     with socket.create_server(("127.0.0.1", 0)) as store:
         return [
             subprocess.Popen(
-                [BIN / "braise-engine", "train", job_path],
+                [*prefix, BIN / "braise-engine", "train", job_path],
                 env=rank_environment(rank, world, *store.getsockname())
                 | {"BRAISE_STORE_FD": str(store.fileno())},
                 pass_fds=[store.fileno()] if rank == 0 else [],

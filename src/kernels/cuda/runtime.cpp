@@ -14,7 +14,9 @@
 #include <string_view>
 #include <utility>
 
+#include "base/efa.h"
 #include "base/error.h"
+#include "base/gpu_driver.h"
 #include "kernels/cuda/cuda.h"
 #include "kernels/cuda/launch.h"
 
@@ -126,10 +128,8 @@ bool available() {
   // An image shared with GPU nodes brings the driver's library, of whatever age, to machines with no GPU.
   const bool has_device = ::access("/dev/nvidiactl", F_OK) == 0;
   if (status == cudaErrorNoDevice || driver == 0 || !has_device) return false;
-  fail(
-      "this machine has an NVIDIA driver, but CUDA does not start: {}. Braise needs driver 580 or later; "
-      "see what nvidia-smi says, or set trainer.accelerator=cpu",
-      cudaGetErrorString(status));
+  fail("this machine has an NVIDIA driver, but CUDA does not start: {}. {}, or set trainer.accelerator=cpu",
+       cudaGetErrorString(status), driver_advice(gpu_driver_branch(), CUDART_VERSION / 1000));
 }
 
 void initialize(at::Device device, bool deterministic) {
@@ -137,6 +137,8 @@ void initialize(at::Device device, bool deterministic) {
   if (std::getenv("PYTORCH_ALLOC_CONF") == nullptr) {
     setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True", /*overwrite=*/0);
   }
+  // A failure matters only on EFA, where the check for a fall-back to sockets reports it.
+  load_cuda_runtime_for_efa();
   at::Context& context = at::globalContext();
   if (deterministic) {
     setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", /*overwrite=*/0);
