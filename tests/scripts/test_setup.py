@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import subprocess
+import tarfile
 
 import pytest
 from support.programs import ROOT
@@ -45,7 +46,7 @@ class Machine:
         self.folder = folder
         self.checkout = folder / "my checkout"
         shutil.copytree(ROOT / "scripts", self.checkout / "scripts")
-        for name in ("braise", "environment.yml"):
+        for name in ("braise", "environment.yml", "environment-cuda.yml", "environment-cuda12.yml"):
             shutil.copy(ROOT / name, self.checkout)
         self.installer = write_script(folder / "installer", INSTALLER)
         write_script(folder / "tools" / "cmake", CMAKE)
@@ -176,13 +177,34 @@ def test_a_cache_path_with_spaces_is_refused(machine, tmp_path):
     assert "Set BRAISE_CACHE" in machine.install().run(status=1)[1]
 
 
-@pytest.mark.parametrize("failing", [None, "lint", "test", "build", "servers"])
+@pytest.mark.parametrize(("cuda", "device"), [("13", "cuda"), ("12", "cuda12")])
+def test_a_cuda_archive_has_the_runtime_by_the_name_that_efa_opens(machine, tmp_path, cuda, device):
+    machine.env |= {"BRAISE_CUDA": cuda, "PATH": f"{machine.bin}:/usr/bin:/bin"}
+    write_script(tmp_path / "program", "echo braise 1.0")
+    machine.install().run()
+    environment = tmp_path / f".cache/braise/envs/product-{device}"
+    install = 'mkdir -p "$4"/{libexec,share}/braise && cp /bin/true "$4/libexec/braise"'
+    write_script(environment / "bin/cmake", f"if [[ $1 == --install ]]; then {install}; fi")
+    for name in ("ssl/cacert.pem", "conda-meta/none.json", "lib/libcudart.so.1.2"):
+        (environment / name).parent.mkdir()
+        (environment / name).touch()
+    package = machine.checkout / "scripts/package"
+    assert "has no libcudart.so" in machine.run("braise.tar", program=package, status=1)[1]
+
+    (environment / "lib/libcudart.so").symlink_to("libcudart.so.1.2")
+    machine.run("braise.tar", program=package)
+    with tarfile.open(tmp_path / "braise.tar") as archive:
+        link = archive.getmember(f"braise-1.0-linux-x86_64-{device}/lib/libcudart.so")
+        assert link.linkname == "libcudart.so.1.2" and archive.extractfile(link).read() == b""
+
+
+@pytest.mark.parametrize("failing", [None, "check-libtorch", "lint", "test", "build", "servers"])
 def test_ci_fails_if_any_of_its_parts_does(machine, tmp_path, failing):
     for name in (".ci/run", "tests/environment.yml"):
         (machine.checkout / name).parent.mkdir()
         shutil.copy(ROOT / name, machine.checkout / name)
     scripts = machine.checkout / "scripts"
-    for name in ("lint", "test"):
+    for name in ("check-libtorch", "lint", "test"):
         write_script(scripts / name, f"echo {name} has run; exit {int(name == failing)}")
     with (scripts / "lib/testing.sh").open("a") as file:
         file.write(f"braise_need_servers() {{ return {int(failing == 'servers')}; }}\n")
@@ -190,4 +212,4 @@ def test_ci_fails_if_any_of_its_parts_does(machine, tmp_path, failing):
         (tmp_path / "broken").touch()
     output, _ = machine.install().run(program=machine.checkout / ".ci/run", status=int(bool(failing)))
     has_started = failing not in ("build", "servers")
-    assert output.endswith("lint has run\ntest has run\n") == has_started
+    assert output.endswith("check-libtorch has run\nlint has run\ntest has run\n") == has_started
