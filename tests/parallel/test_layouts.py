@@ -7,8 +7,9 @@ from safetensors.torch import load_file
 from support.models import save_adapter, save_tiny_llama
 from support.programs import Braise, write_json_lines
 from support.ranks import Layout, case
-from support.reference import assert_close_tensors, assert_same_bits
+from support.reference import TOLERANCE, assert_close_tensors, assert_same_bits
 from support.runs import KEEP_EVERY_STEP, Run
+from support.tiny import ADAM_EPSILON
 
 STEPS = 10
 full = pytest.mark.full
@@ -58,6 +59,7 @@ class Trainings:
             "model.data.tokenizer_name=bytes",
             "model.global_batch_size=5",
             "model.train_batch_size=1",
+            f"model.optim.eps={ADAM_EPSILON}",
             f"model.lr_decay_iters={STEPS}",
             f"trainer.max_steps={STEPS}",
             "trainer.val_check_interval=5",
@@ -80,7 +82,7 @@ def trainings(tmp_path_factory):
     return Trainings(tmp_path_factory.mktemp("layouts"))
 
 
-def assert_same_curve(run, expected, tolerance=1e-4):
+def assert_same_curve(run, expected, tolerance=TOLERANCE):
     for field in ("step", "tokens", "lr"):
         assert run.series(field) == expected.series(field)
     for field in ("loss", "grad_norm"):
@@ -90,7 +92,7 @@ def assert_same_curve(run, expected, tolerance=1e-4):
     assert_close_tensors(*exports, tolerance)
 
 
-def assert_same_training(run, expected, tolerance=1e-4):
+def assert_same_training(run, expected, tolerance=TOLERANCE):
     assert_same_curve(run, expected, tolerance)
     assert_close_tensors(run.first_gradients(), expected.first_gradients(), tolerance)
 
@@ -139,6 +141,16 @@ MATRIX = [
 def test_a_layout_matches_one_process(trainings, method, layout, overrides):
     run = trainings.trained(f"{method}-{layout}", method, *layout.overrides, *overrides)
     assert_same_training(run, trainings.one_process(method))
+
+
+def test_the_limit_lies_well_above_rounding_and_below_a_small_fault(trainings):
+    alone = trainings.one_process("lora")
+    # Other kernels and other micro-batches change the order of every sum.
+    reordered = trainings.trained("reordered", "lora", "model.fused_kernels=false")
+    assert_same_training(reordered, alone, TOLERANCE / 4)
+    faulty = trainings.trained("faulty", "lora", "model.optim.betas=[0.901,0.95]")
+    with pytest.raises(AssertionError):
+        assert_same_training(faulty, alone)
 
 
 @pytest.mark.parametrize(

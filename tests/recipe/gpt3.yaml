@@ -72,6 +72,7 @@ model:
     name: distributed_fused_adam
     overlap_grad_sync: true
     lr: 3e-3
+    eps: 1e-5
     weight_decay: 0.1
     betas: [0.9, 0.95]
     sched: {name: CosineAnnealing, warmup_steps: 1, constant_steps: 1, min_lr: 3e-4}

@@ -28,7 +28,7 @@ model:
   global_batch_size: 2
   max_context_width: 32
   lr_decay_iters: 20
-  optim: {lr: 1e-3, sched: {warmup_steps: 0}}
+  optim: {lr: 1e-3, eps: 1e-5, sched: {warmup_steps: 0}}
 """
 TEXT = "".join(f"Line {number} says that {number} squared is {number**2}.\n" for number in range(300))
 

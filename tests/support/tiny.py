@@ -3,6 +3,10 @@
 import yaml
 
 RUN = ("run", "tiny.yaml")
+# Adam moves a weight by about lr * g / (|g| + epsilon). A gradient is rounded by some 1e-8, so with the usual
+# epsilon, rounding alone decides the whole step of a weight whose gradient is near zero, and later figures
+# follow. This one holds that to a five-hundredth of a step, and is still far below an ordinary gradient.
+ADAM_EPSILON = 1e-5
 ENDLESS = "trainer.max_steps=100000000"
 MODEL = {
     "num_hidden_layers": 1,
@@ -16,6 +20,7 @@ MODEL = {
 
 def recipe_text(trainer, **model):
     compute = {"accelerator": "cpu", "precision": 32}
+    model["optim"] = {"eps": ADAM_EPSILON, **model.get("optim", {})}
     return yaml.safe_dump({"trainer": compute | trainer, "model": MODEL | model})
 
 
