@@ -9,5 +9,6 @@ dependencies:
   - cuda-cudart-dev=13.0
   - cuda-nvrtc-dev=13.0
   - libcublas-dev=13
+  - libcudnn-dev=9
   - libcusolver-dev=12
   - libcusparse-dev=12
