@@ -97,7 +97,7 @@ std::unique_ptr<Offloaded> offload(const Tensor& tensor) {
 
 std::unique_ptr<Kernels> make_fused_kernels(at::Device device, bool deterministic, FastPaths paths) {
   if (device.is_cuda()) return cuda::make_kernels(device, deterministic, paths);
-  return cpu::make_kernels();
+  return cpu::make_kernels({.onednn = paths.onednn});
 }
 
 }  // namespace braise

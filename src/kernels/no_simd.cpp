@@ -2,7 +2,15 @@
 
 namespace braise::cpu {
 
-std::unique_ptr<Kernels> make_kernels() {
+bool multiplies_pairs() {
+  return false;
+}
+
+bool may_prefer_onednn() {
+  return false;
+}
+
+std::unique_ptr<Kernels> make_kernels(Products /*products*/) {
   return std::make_unique<Kernels>();
 }
 

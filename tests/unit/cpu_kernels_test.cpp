@@ -8,6 +8,8 @@
 #include <numeric>
 #include <random>
 
+#include "base/host.h"
+#include "kernels/cpu/cpu.h"
 #include "kernels/cpu/shared_work.h"
 #include "kernels/device.h"
 #include "kernels/kernels.h"
@@ -25,14 +27,14 @@ class Cpu : public testing::Test {
 
   ~Cpu() override { hwy::SetSupportedTargetsForTest(0); }
 
-  static void expect_twins(uint64_t seed) {
-    for (const at::ScalarType type : {at::kFloat, at::kBFloat16}) {
-      for (const TwinMismatch& mismatch : check_against_twins(*make_fused_kernels(at::kCPU, false), at::kCPU,
-                                                              type, CheckDepth::kThorough, seed)) {
-        ADD_FAILURE() << mismatch.kernel << ": " << mismatch.detail;
-      }
-    }
+  static void expect_twins(const Kernels& kernels, at::ScalarType type, uint64_t seed) {
+    for (const TwinMismatch& mismatch :
+         check_against_twins(kernels, at::kCPU, type, CheckDepth::kThorough, seed))
+      ADD_FAILURE() << mismatch.kernel << ": " << mismatch.detail;
   }
+
+  // Other instruction sets emulate the products of pairs.
+  static bool can_multiply_pairs() { return cpu_has_bf16() || (hwy::SupportedTargets() & HWY_AVX3) == 0; }
 
   static double error(const Tensor& got, const Tensor& wanted) {
     return ((got.to(at::kDouble) - wanted).abs().max() / wanted.abs().max()).item<double>();
@@ -49,7 +51,10 @@ TEST_F(Cpu, EveryInstructionSetMatchesTheTwins) {
     if ((supported & target) == 0) continue;
     SCOPED_TRACE(hwy::TargetName(target));
     hwy::SetSupportedTargetsForTest(target);
-    expect_twins(++seed);
+    ++seed;
+    for (const at::ScalarType type : {at::kFloat, at::kBFloat16})
+      expect_twins(*cpu::make_kernels({.pairs = false}), type, seed);
+    if (can_multiply_pairs()) expect_twins(*cpu::make_kernels({.pairs = true}), at::kBFloat16, seed);
   }
   EXPECT_GT(seed, 10);
 }
@@ -57,24 +62,38 @@ TEST_F(Cpu, EveryInstructionSetMatchesTheTwins) {
 // Several blocks in each of the three axes, cut among an awkward number of threads.
 TEST_F(Cpu, LargeProductsAreRightAndRepeatable) {
   const int threads = at::get_num_threads();
-  for (const at::ScalarType type : {at::kFloat, at::kBFloat16}) {
+  const auto check = [&](const Kernels& kernels, const Tensor& a, const Tensor& b, const Tensor& product) {
+    for (const at::ScalarType type : {at::kFloat, a.scalar_type()}) {
+      const Tensor out = at::ones({2, a.size(0), b.size(1)}, type);
+      for (const int64_t run : {0, 1}) kernels.matmul_(out[run], a, b, true, 0.5);
+      EXPECT_LT(error(out[0], 0.5 * product + 1), type == at::kFloat ? 1e-5 : 0x1p-8);
+      EXPECT_TRUE(out[0].equal(out[1]));
+      if (a.scalar_type() == at::kFloat) break;
+    }
+  };
+  for (const auto& [type, products] : {std::pair(at::kFloat, cpu::Products{.pairs = false}),
+                                       {at::kFloat, {.onednn = true}},
+                                       {at::kBFloat16, {.pairs = false}},
+                                       {at::kBFloat16, {.pairs = can_multiply_pairs()}},
+                                       {at::kBFloat16, {.onednn = true}}}) {
+    SCOPED_TRACE(testing::Message() << type << ", pairs " << products.pairs << ", oneDNN "
+                                    << products.onednn);
+    const std::unique_ptr<Kernels> kernels = cpu::make_kernels(products);
     for (const auto [m, n, k] : {std::array<int64_t, 3>{4301, 37, 700},
                                  {41, 1111, 661},
                                  {3, 2001, 333},
                                  {259, 301, 1500},
                                  {13, 2100, 50},
+                                 {50, 96, 2400},
+                                 {50, 24, 64},
                                  {29, 19, 17001}}) {
+      SCOPED_TRACE(testing::Message() << m << " x " << n << " x " << k);
       const Tensor a = at::randn({m, k}).to(type);
       const Tensor b = at::randn({k, n}).to(type);
-      const Tensor wanted = at::mm(a.to(at::kDouble), b.to(at::kDouble)) + 1;
+      const Tensor product = at::mm(a.to(at::kDouble), b.to(at::kDouble));
       at::set_num_threads(3);
       for (const Tensor& left : {a, a.t().contiguous().t()}) {
-        for (const Tensor& right : {b, b.t().contiguous().t()}) {
-          const Tensor out = at::ones({2, m, n}, type);
-          for (const int64_t run : {0, 1}) fused->matmul_(out[run], left, right, true, 1);
-          EXPECT_LT(error(out[0], wanted), type == at::kFloat ? 1e-5 : 0x1p-8);
-          EXPECT_TRUE(out[0].equal(out[1]));
-        }
+        for (const Tensor& right : {b, b.t().contiguous().t()}) check(*kernels, left, right, product);
       }
       at::set_num_threads(threads);
     }
@@ -82,19 +101,33 @@ TEST_F(Cpu, LargeProductsAreRightAndRepeatable) {
 }
 
 TEST_F(Cpu, ProductsDoNotDependOnTheThreadCount) {
-  hwy::SetSupportedTargetsForTest(hwy::SupportedTargets() &
-                                  (HWY_AVX2 | HWY_SSE2 | HWY_NEON_WITHOUT_AES | HWY_EMU128));
-  const std::unique_ptr<Kernels> own = make_fused_kernels(at::kCPU, false);
   const int threads = at::get_num_threads();
-  const Tensor a = at::randn({301, 700});
-  const Tensor b = at::randn({700, 333});
-  const Tensor out = at::ones({2, 301, 333});
-  for (const int64_t run : {0, 1}) {
-    at::set_num_threads(run == 0 ? 1 : 5);
-    own->matmul_(out[run], a, b, true, 0.3);
+  for (const at::ScalarType type : {at::kFloat, at::kBFloat16}) {
+    const Tensor a = at::randn({301, 700}).to(type);
+    const Tensor b = at::randn({700, 333}).to(type);
+    const Tensor out = at::ones({2, 301, 333});
+    for (const int64_t run : {0, 1}) {
+      at::set_num_threads(run == 0 ? 1 : 5);
+      fused->matmul_(out[run], a, b, true, 0.3);
+    }
+    EXPECT_TRUE(out[0].equal(out[1]));
   }
   at::set_num_threads(threads);
-  EXPECT_TRUE(out[0].equal(out[1]));
+}
+
+// oneDNN compiles a kernel for each shape, and rows of many lengths never stop bringing new ones.
+TEST_F(Cpu, ProductsOfEverNewShapesTakeNoMoreMemory) {
+  const std::unique_ptr<Kernels> kernels = cpu::make_kernels({.onednn = true});
+  const Tensor x = at::randn({1000, 128});
+  const Tensor weight = at::randn({256, 128});
+  const Tensor y = at::zeros({1000, 256});
+  const auto memory_after = [&](int64_t fewest, int64_t most) {
+    for (int64_t rows = fewest; rows < most; ++rows)
+      kernels->matmul_(y.narrow(0, 0, rows), x.narrow(0, 0, rows), weight.t(), false, 1);
+    return memory_use(at::kCPU).current_bytes;
+  };
+  const int64_t before = memory_after(900, 1000);
+  EXPECT_LT(memory_after(300, 900) - before, 4 << 20);
 }
 
 TEST(SharedWork, DealsEachItemOnce) {
@@ -150,6 +183,30 @@ TEST_F(Cpu, LongAttentionIsRightAndRepeatable) {
       EXPECT_LT(error(got[i], wanted[i]), 1e-5) << "result " << i << ", window " << window;
       EXPECT_TRUE(got[i].equal(again[i]));
     }
+  }
+}
+
+// Windows of either parity cut the pairs of keys differently, and so do documents of odd lengths.
+TEST_F(Cpu, LongAttentionInPairsIsRight) {
+  if (!can_multiply_pairs()) GTEST_SKIP() << "this CPU has AVX-512 without its bf16 instructions";
+  const std::unique_ptr<Kernels> kernels = cpu::make_kernels({.pairs = true});
+  const Documents documents({0, 501, 501, 532}, {0, 501, 506, 742}, at::kCPU);
+  const auto values = [](int64_t tokens, int64_t heads) {
+    return at::randn({tokens, heads, 27}).to(at::kBFloat16);
+  };
+  const Tensor query = values(532, 3), key = values(742, 1), value = values(742, 1),
+               gradient = values(532, 3);
+  for (const int64_t window : {0, 1, 100, 101}) {
+    const auto run = [&](const Kernels& with) {
+      const Attended attended = with.attention(query, key, value, documents, window);
+      const auto gradients =
+          with.attention_backward(gradient, query, key, value, attended, documents, window);
+      return std::vector{attended.output, gradients.query, gradients.key, gradients.value};
+    };
+    const auto wanted = run(twins);
+    const auto got = run(*kernels);
+    for (size_t i = 0; i < got.size(); ++i)
+      EXPECT_TRUE(got[i].allclose(wanted[i], 0x1p-6, 0x1p-5)) << "result " << i << ", window " << window;
   }
 }
 

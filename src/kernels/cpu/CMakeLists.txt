@@ -11,6 +11,17 @@ braise_optimize(attention.cpp matmul.cpp parameters.cpp rows.cpp tiles.cpp)
 set_source_files_properties(runtime.cpp PROPERTIES COMPILE_OPTIONS -fopenmp)
 target_link_options(braise_simd INTERFACE -fopenmp)
 
+# conda's CPU LibTorch brings oneDNN. Its CMake package is not used, because that looks for OpenMP and OpenCL.
+find_path(BRAISE_DNNL_INCLUDE_DIR dnnl.hpp)
+find_library(BRAISE_DNNL_LIBRARY dnnl)
+if(BRAISE_DNNL_INCLUDE_DIR AND BRAISE_DNNL_LIBRARY AND NOT BRAISE_ENGINE_ONLY)
+  target_sources(braise_simd PRIVATE onednn.cpp)
+  target_include_directories(braise_simd SYSTEM PRIVATE ${BRAISE_DNNL_INCLUDE_DIR})
+  target_link_libraries(braise_simd PRIVATE ${BRAISE_DNNL_LIBRARY})
+else()
+  target_sources(braise_simd PRIVATE no_onednn.cpp)
+endif()
+
 target_sources(braise_kernels PRIVATE cpu.cpp)
 target_link_libraries(braise_kernels PRIVATE braise_simd)
 braise_unit_test(cpu_kernels PCH aten SOURCES cpu_kernels_test.cpp USES braise_kernels hwy::hwy)

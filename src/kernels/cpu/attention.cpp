@@ -12,93 +12,22 @@
 #define HWY_TARGET_INCLUDE "kernels/cpu/attention.cpp"
 #include <hwy/foreach_target.h>
 
-#include "kernels/cpu/vectors.h"
+#include "kernels/cpu/attention_keys.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace braise::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr int64_t kBlockColumns = 64;
 constexpr int64_t kBlockKeys = 16 * kTileRows;
 // Rows of [anything, columns] are a cache line longer than they need be, to spread them over the cache's
 // sets.
 constexpr int64_t kStride = kBlockColumns + kLineFloats;
-static_assert(kBlockColumns % kTileColumns == 0);
-
-// One key head of one document.
-struct Unit {
-  int64_t first_query, queries, first_key, keys;
-  int64_t key_head, group;
-  int64_t first_row;  // in KeyCopies
-  bool causal;
-
-  int64_t blocks() const { return divide_up(queries * group, kBlockColumns); }
-  int64_t cost() const { return queries * (2 * keys - (causal ? queries : 0)); }
-};
-
-// The costliest first, so that the threads finish together.
-std::vector<Unit> list_units(const AttentionInputs& inputs) {
-  std::vector<Unit> units;
-  for (size_t i = 0; i + 1 < inputs.query_offsets.size(); ++i) {
-    for (int64_t head = 0; head < inputs.key.count; ++head) {
-      units.push_back({inputs.query_offsets[i], inputs.query_offsets[i + 1] - inputs.query_offsets[i],
-                       inputs.key_offsets[i], inputs.key_offsets[i + 1] - inputs.key_offsets[i], head,
-                       inputs.query.count / inputs.key.count,
-                       inputs.key_offsets[i] + head * inputs.key.tokens, inputs.causal});
-    }
-  }
-  std::sort(units.begin(), units.end(),
-            [](const Unit& left, const Unit& right) { return left.cost() > right.cost(); });
-  return units;
-}
-
-int64_t oldest_key(const AttentionInputs& inputs, int64_t own_key) {
-  return inputs.window > 0 ? std::max<int64_t>(0, own_key - inputs.window + 1) : 0;
-}
-
-// The length of a head's row in scratch memory.
-int64_t padded_size(const AttentionInputs& inputs) {
-  return round_up(inputs.query.size, kTileColumns);
-}
-
-// Keys and values in fp32, with each unit's rows together. Where they lie in the projection's output, a
-// head's rows are far apart and often fall in the same few sets of the cache.
-class KeyCopies {
- public:
-  KeyCopies(const AttentionInputs& inputs, const std::vector<Unit>& units)
-      : stride_(round_up(inputs.key.size, kLineFloats) | kLineFloats),
-        rows_(inputs.key.tokens * inputs.key.count),
-        copies_(allocate_floats(2 * rows_ * stride_)) {
-    const int64_t size = inputs.key.size;
-    parallel_for(std::ssize(units), row_grain(rows_ * size / std::max<int64_t>(1, std::ssize(units))),
-                 [&](int64_t begin, int64_t end) HWY_ATTR {
-                   for (const Unit& unit : std::span(units).subspan(begin, end - begin)) {
-                     for (int64_t k = oldest_key(inputs, unit.keys - unit.queries); k < unit.keys; ++k) {
-                       widen(key(unit, k), inputs.key.at(unit.first_key + k, unit.key_head), size,
-                             round_up(size, kLanes));
-                       widen(value(unit, k), inputs.value.at(unit.first_key + k, unit.key_head), size,
-                             round_up(size, kLanes));
-                     }
-                   }
-                 });
-  }
-
-  int64_t stride() const { return stride_; }
-  float* key(const Unit& unit, int64_t index) const {
-    return copies_.get() + (unit.first_row + index) * stride_;
-  }
-  float* value(const Unit& unit, int64_t index) const { return key(unit, index) + rows_ * stride_; }
-
- private:
-  int64_t stride_;  // an odd number of cache lines
-  int64_t rows_;
-  Scratch copies_;
-};
+static_assert(kBlockColumns % kTileColumns == 0 && kTileVectors % 2 == 0 && kBlockKeys % 2 == 0);
 
 // Works on up to kBlockColumns columns of a unit, against each block of the keys that they see.
 class Block {
  public:
-  Block(const AttentionInputs& inputs, const AttentionOutputs& outputs, const KeyCopies& copies,
+  Block(const AttentionInputs& inputs, const AttentionOutputs& outputs, const KeysAndValues& copies,
         const Unit& unit, int64_t index)
       : inputs_(inputs),
         outputs_(outputs),
@@ -109,7 +38,7 @@ class Block {
         scale_(1 / std::sqrt(static_cast<float>(size_))),
         columns_(std::min(kBlockColumns, unit.queries * unit.group - index * kBlockColumns)),
         width_(round_up(columns_, kTileColumns)),
-        scratch_(allocate_floats(2 * kBlockColumns * padded_ + (3 * padded_ + 2 * kBlockKeys) * kStride)),
+        scratch_(allocate_floats(2 * kBlockColumns * padded_ + (3 * padded_ + 3 * kBlockKeys) * kStride)),
         free_(scratch_.get()) {
     // Columns that only pad the last tile repeat the last real one.
     for (int64_t c = 0; c < width_; ++c) {
@@ -138,7 +67,7 @@ class Block {
       const int64_t keys = score(first);
       for (int64_t c = 0; c < width_; c += kLanes) soften(keys, c, maxima + c, totals + c);
       if (drops()) drop(scores_, first, keys);
-      add_to_sums(copies_.value(unit_, first), scores_, keys);
+      add_to_sums(copies_.values.summed(unit_, first), scores_, keys);
     }
     float factors[kBlockColumns];
     for (int64_t c = 0; c < columns_; ++c) {
@@ -154,19 +83,24 @@ class Block {
     float* const incoming_columns = take(padded_ * kStride);
     float* const score_gradients = take(kBlockKeys * kStride);
     gather(incoming, incoming_columns, gradients.output);
+    if (inputs_.pairs) {
+      pair_columns(incoming, gradients.output);
+      pair_columns(queries_, inputs_.query);
+    }
     float offsets[kBlockColumns];
     float means[kBlockColumns];  // of the weights' gradients, under the weights
     for (int64_t c = 0; c < width_; ++c) {
       const Values output = outputs_.output.at(tokens_[c], heads_[c]);
+      const Values gradient = gradients.output.at(tokens_[c], heads_[c]);
       Vector sum = splat(0);
       for (int64_t i = 0; i < size_; i += kLanes)
-        sum = hn::MulAdd(load(output, i, size_), load(incoming + c * padded_ + i), sum);
+        sum = hn::MulAdd(load(output, i, size_), load(gradient, i, size_), sum);
       means[c] = hn::ReduceSum(kFloats, sum);
       offsets[c] = log_sum_exp(c);
     }
     for (int64_t first = first_key_; first < end_key_; first += kBlockKeys) {
       const int64_t keys = score(first);
-      dot_columns(score_gradients, copies_.value(unit_, first), incoming_columns, keys, 1);
+      dot_columns(score_gradients, copies_.values.dotted(unit_, first), incoming_columns, keys, 1);
       if (drops()) drop(score_gradients, first, keys);
       for (int64_t c = 0; c < width_; c += kLanes) {
         const Vector offset = load(offsets + c);
@@ -181,7 +115,7 @@ class Block {
       if (drops()) drop(scores_, first, keys);
       add_to_keys(value_sums + first * padded_, scores_, incoming, keys, 1);
       add_to_keys(key_sums + first * padded_, score_gradients, queries_, keys, scale_);
-      add_to_sums(copies_.key(unit_, first), score_gradients, keys);
+      add_to_sums(copies_.keys.summed(unit_, first), score_gradients, keys);
     }
     float factors[kBlockColumns];
     std::fill_n(factors, kBlockColumns, scale_);
@@ -213,10 +147,22 @@ class Block {
     return outputs_.log_sum_exp[tokens_[c] * inputs_.query.count + heads_[c]];
   }
 
+  // The steps of a product over a head's values.
+  int64_t head_steps() const { return inputs_.pairs ? divide_up(size_, 2) : size_; }
+
   void gather(float* rows, float* columns, const Heads& from) const {
     for (int64_t c = 0; c < width_; ++c)
-      widen(rows + c * padded_, from.at(tokens_[c], heads_[c]), size_, padded_);
-    transpose(columns, kStride, rows, padded_, width_, size_);
+      (inputs_.pairs ? copy_pairs : widen)(rows + c * padded_, from.at(tokens_[c], heads_[c]), size_,
+                                           padded_);
+    transpose(columns, kStride, rows, padded_, width_, head_steps());
+  }
+
+  // For products over the columns, column c is paired with c + width_ / 2, which moves no value across a
+  // vector. This rewrites what gather() left in `rows`, whose padding stays zero.
+  void pair_columns(float* rows, const Heads& from) const {
+    const auto row = [&](int64_t c) { return c < columns_ ? from.at(tokens_[c], heads_[c]) : Values{}; };
+    for (int64_t c = 0; c < width_ / 2; ++c)
+      pair_rows(rows + c * padded_, row(c), row(c + width_ / 2), size_);
   }
 
   // Overwrites queries_.
@@ -230,55 +176,65 @@ class Block {
   }
 
   // out[keys, columns] = alpha * rows[keys, size] columns[size, columns]
-  void dot_columns(float* out, const float* rows, const float* columns, int64_t keys, float alpha) const {
+  void dot_columns(float* out, const Rows& rows, const float* columns, int64_t keys, float alpha) const {
     multiply({.rows = keys,
               .columns = width_,
-              .depth = size_,
+              .depth = head_steps(),
               .c = out,
               .c_stride = kStride,
-              .a = rows,
-              .a_row_stride = copies_.stride(),
+              .a = rows.first,
+              .a_row_stride = rows.stride,
               .a_depth_stride = 1,
               .b = columns,
               .b_depth_stride = kStride,
-              .alpha = alpha});
+              .alpha = alpha,
+              .paired = inputs_.pairs});
   }
 
   // sums_[size, columns] += rows[keys, size]^T weights[keys, columns]
-  void add_to_sums(const float* rows, const float* weights, int64_t keys) const {
+  void add_to_sums(const Rows& rows, float* weights, int64_t keys) const {
+    for (int64_t k = 0; inputs_.pairs && k < keys; k += 2) {
+      pair_rows(paired_ + k / 2 * kStride, {weights + k * kStride},
+                {k + 1 < keys ? weights + (k + 1) * kStride : nullptr}, width_);
+    }
     multiply({.rows = size_,
               .columns = width_,
-              .depth = keys,
+              .depth = inputs_.pairs ? divide_up(keys, 2) : keys,
               .c = sums_,
               .c_stride = kStride,
-              .a = rows,
+              .a = rows.first,
               .a_row_stride = 1,
-              .a_depth_stride = copies_.stride(),
-              .b = weights,
+              .a_depth_stride = rows.stride,
+              .b = inputs_.pairs ? paired_ : weights,
               .b_depth_stride = kStride,
-              .accumulate = true});
+              .accumulate = true,
+              .paired = inputs_.pairs});
   }
 
   // out[keys, size] += alpha * weights[keys, columns] rows[columns, size]
-  void add_to_keys(float* out, const float* weights, const float* rows, int64_t keys, float alpha) const {
+  void add_to_keys(float* out, float* weights, const float* rows, int64_t keys, float alpha) const {
+    const int64_t half = width_ / 2;
+    for (int64_t k = 0; inputs_.pairs && k < keys; ++k)
+      pair_rows(paired_ + k * kStride, {weights + k * kStride}, {weights + k * kStride + half}, half);
     multiply({.rows = keys,
               .columns = padded_,
-              .depth = columns_,
+              .depth = inputs_.pairs ? std::min(half, columns_) : columns_,
               .c = out,
               .c_stride = padded_,
-              .a = weights,
+              .a = inputs_.pairs ? paired_ : weights,
               .a_row_stride = kStride,
               .a_depth_stride = 1,
               .b = rows,
               .b_depth_stride = padded_,
               .accumulate = true,
-              .alpha = alpha});
+              .alpha = alpha,
+              .paired = inputs_.pairs});
   }
 
   // Fills scores_ for the block of keys that starts at `first`. Returns its length.
   int64_t score(int64_t first) const {
     const int64_t keys = std::min(kBlockKeys, end_key_ - first);
-    dot_columns(scores_, copies_.key(unit_, first), query_columns_, keys, scale_);
+    dot_columns(scores_, copies_.keys.dotted(unit_, first), query_columns_, keys, scale_);
 
     // A key after the query has a negative distance, which is beyond any window when read as unsigned.
     const hn::ScalableTag<int32_t> integers;
@@ -318,7 +274,7 @@ class Block {
 
   const AttentionInputs& inputs_;
   const AttentionOutputs& outputs_;
-  const KeyCopies& copies_;
+  const KeysAndValues& copies_;
   const Unit& unit_;
   const int64_t size_, padded_;
   const float scale_;
@@ -328,6 +284,7 @@ class Block {
   float* const queries_ = take(kBlockColumns * padded_);  // [columns, size]
   float* const query_columns_ = take(padded_ * kStride);  // [size, columns]
   float* const scores_ = take(kBlockKeys * kStride);      // [keys, columns]
+  float* const paired_ = take(kBlockKeys * kStride);      // Weights or their gradients, in pairs.
   float* const sums_ = take(padded_ * kStride);  // [size, columns]: the output, or the query's gradient
   int64_t tokens_[kBlockColumns], heads_[kBlockColumns];
   int32_t own_keys_[kBlockColumns];     // Keys are counted from the start of the document.
@@ -341,7 +298,7 @@ void attention(const AttentionInputs& inputs, const AttentionOutputs& outputs) {
     int64_t block;
   };
   const std::vector<Unit> units = list_units(inputs);
-  const KeyCopies copies(inputs, units);
+  const KeysAndValues copies(inputs, units);
   std::vector<Task> tasks;
   for (const Unit& unit : units) {
     for (int64_t block = unit.blocks() - 1; block >= 0; --block) tasks.push_back({&unit, block});
@@ -390,7 +347,7 @@ void attention_backward(const AttentionInputs& inputs, const AttentionOutputs& o
     for (int64_t i = 0; i < count; ++i, floats += 2 * unit.keys * padded)
       shares.push_back({&unit, i, count, floats});
   }
-  const KeyCopies copies(inputs, units);
+  const KeysAndValues copies(inputs, units);
   const Scratch sums = allocate_floats(floats);
   parallel_for(std::ssize(shares), 1, [&](int64_t i, int64_t) HWY_ATTR {
     const auto& [unit, index, count, offset] = shares[i];

@@ -9,6 +9,7 @@
 #include <array>
 #include <cmath>
 
+#include "base/host.h"
 #include "kernels/cpu/operations.h"
 #include "kernels/cpu/runtime.h"
 #include "kernels/nf4_tables.h"
@@ -84,9 +85,11 @@ float* gradient_of(const Tensor& weight, const Tensor& gradient) {
   return gradient.defined() ? array<float>(gradient, weight.numel()) : nullptr;
 }
 
+// Pairs round the weights to bf16. The largest is exactly 1 unless dropout scales it, so dropout does
+// without.
 AttentionInputs attention_inputs(const Tensor& query, const Tensor& key, const Tensor& value,
-                                 const Documents& documents, int64_t window,
-                                 const AttentionDropout& dropout) {
+                                 const Documents& documents, int64_t window, const AttentionDropout& dropout,
+                                 bool pairs) {
   TORCH_CHECK(query.size(1) % key.size(1) == 0, "key heads must divide query heads");
   const std::array<int64_t, 3> key_shape{documents.key_offsets.back(), key.size(1), query.size(2)};
   return {heads(query, {documents.query_offsets.back(), query.size(1), query.size(2)}),
@@ -97,7 +100,9 @@ AttentionInputs attention_inputs(const Tensor& query, const Tensor& key, const T
           window,
           documents.causal,
           {dropout.rate, dropout.key, dropout.first_head,
-           dropout.rate > 0 ? array<int64_t>(dropout.token_numbers, query.size(0)) : nullptr}};
+           dropout.rate > 0 ? array<int64_t>(dropout.token_numbers, query.size(0)) : nullptr},
+          pairs && dropout.rate == 0 && query.scalar_type() == at::kBFloat16 &&
+              key.scalar_type() == at::kBFloat16 && value.scalar_type() == at::kBFloat16};
 }
 
 AttentionOutputs attention_outputs(const Attended& attended, const Tensor& query) {
@@ -105,18 +110,30 @@ AttentionOutputs attention_outputs(const Attended& attended, const Tensor& query
           array<float>(attended.log_sum_exp, query.size(0) * query.size(1))};
 }
 
+// A new shape costs oneDNN a compilation, which a small product would not repay.
+bool suits_onednn(const Matrix& a, const Matrix& b) {
+  constexpr int64_t kShortestSide = 16;
+  constexpr int64_t kLeastWork = 1 << 22;
+  return std::min({a.rows, a.columns, b.columns}) >= kShortestSide &&
+         a.rows * a.columns * b.columns >= kLeastWork;
+}
+
 class SimdKernels final : public Kernels {
  public:
+  explicit SimdKernels(Products products) : products_(products) {}
+
   void matmul_(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulate,
                double alpha) const override {
     const int64_t depth = a.size(1);
     if (out.numel() == 0 || depth == 0) return Kernels::matmul_(out, a, b, accumulate, alpha);
-    if (library_is_better(out, a, b)) {
-      out.addmm_(a, b, accumulate ? 1 : 0, alpha);
+    const Matrix result = matrix(out, out.sizes());
+    const Matrix left = operand(a, out.size(0), depth);
+    const Matrix right = operand(b, depth, out.size(1));
+    const auto factor = static_cast<float>(alpha);
+    if (products_.onednn && suits_onednn(left, right) &&
+        onednn_matmul(result, left, right, accumulate, factor))
       return;
-    }
-    matmul(matrix(out, out.sizes()), operand(a, out.size(0), depth), operand(b, depth, out.size(1)),
-           accumulate, static_cast<float>(alpha));
+    matmul(result, left, right, accumulate, factor, products_.pairs);
   }
 
   Normed rms_norm_(const Tensor& x, const Tensor& branch, const Tensor& weight,
@@ -207,7 +224,7 @@ class SimdKernels final : public Kernels {
                              const Documents& documents, int64_t window,
                              const AttentionDropout& dropout) const override {
     Attended attended{empty_as(query), at::empty({query.size(0), query.size(1)}, at::kFloat)};
-    cpu::attention(attention_inputs(query, key, value, documents, window, dropout),
+    cpu::attention(attention_inputs(query, key, value, documents, window, dropout, products_.pairs),
                    attention_outputs(attended, query));
     return attended;
   }
@@ -217,8 +234,9 @@ class SimdKernels final : public Kernels {
                                                 const Attended& attended, const Documents& documents,
                                                 int64_t window,
                                                 const AttentionDropout& dropout) const override {
+    TORCH_CHECK(gradient.scalar_type() == query.scalar_type(), "expected a gradient of the queries' type");
     AttentionGradients result{empty_as(query), empty_as(key), empty_as(value)};
-    cpu::attention_backward(attention_inputs(query, key, value, documents, window, dropout),
+    cpu::attention_backward(attention_inputs(query, key, value, documents, window, dropout, products_.pairs),
                             attention_outputs(attended, query),
                             {heads(gradient, query.sizes()), heads(result.query, query.sizes()),
                              heads(result.key, key.sizes()), heads(result.value, key.sizes())});
@@ -281,20 +299,25 @@ class SimdKernels final : public Kernels {
   }
 
  private:
-  // On AVX2 (Zen 3) our product is level with MKL's or ahead. With AVX-512, and above all with bf16
-  // instructions, LibTorch has kernels made for the machine, while ours has not been measured.
-  bool library_is_better(const Tensor& out, const Tensor& a, const Tensor& b) const {
-    if (a.scalar_type() != out.scalar_type() || b.scalar_type() != out.scalar_type()) return false;
-    return (targets_ & (out.scalar_type() == at::kFloat ? HWY_AVX3 : HWY_AVX3_ZEN4 | HWY_AVX3_SPR)) != 0;
-  }
-
-  const int64_t targets_ = hwy::SupportedTargets();
+  Products products_;
 };
 
 }  // namespace
 
-std::unique_ptr<Kernels> make_kernels() {
-  return std::make_unique<SimdKernels>();
+bool multiplies_pairs() {
+#ifdef __x86_64__
+  return cpu_has_bf16() && __builtin_cpu_is("amd") != 0 && (hwy::SupportedTargets() & HWY_AVX3) != 0;
+#else
+  return false;
+#endif
+}
+
+bool may_prefer_onednn() {
+  return has_onednn() && (hwy::SupportedTargets() & HWY_AVX3) != 0;
+}
+
+std::unique_ptr<Kernels> make_kernels(Products products) {
+  return std::make_unique<SimdKernels>(products);
 }
 
 }  // namespace braise::cpu

@@ -18,15 +18,17 @@ namespace braise::cpu::HWY_NAMESPACE {
 namespace {
 
 struct Blocking {
-  int64_t depth;         // At most this much is done in one sweep over the result.
-  int64_t block_values;  // Of a packed block of `b`: about half of a 512 KiB L2 cache.
+  int64_t depth;         // At most this many steps are done in one sweep over the result.
+  int64_t block_floats;  // Of a packed block of `b`: about half of the L2 cache.
   int64_t group_rows;
 };
+// Cores with AVX-512 have 1 MiB or more.
+constexpr int64_t kL2HalfMebibytes = kLanes == 16 ? 2 : 1;
 // Each sweep revisits the result, so they are deep.
-constexpr Blocking kRowMajor{576, 54 << 10, 4 * kTileRows};
+constexpr Blocking kRowMajor{576, kL2HalfMebibytes * 54 << 10, 4 * kTileRows};
 // A transposed `a` is packed again for each block, so blocks are wide, and groups use whole cache lines of
 // it.
-constexpr Blocking kTransposed{256, 72 << 10, 8 * kTileRows};
+constexpr Blocking kTransposed{256, kL2HalfMebibytes * 72 << 10, 8 * kTileRows};
 // A sum over a vocabulary has one large term and a long tail of tiny ones, which it swallows while they share
 // a register. Released GPT-2's worst gradient is off by 1.5e-4 if that lasts for 576 terms.
 constexpr int64_t kLongSum = 1 << 14;
@@ -48,48 +50,70 @@ int64_t panel_stride(int64_t depth, int64_t width) {
   return round_up(round_up(depth, 4) * width + kLanes, kLineFloats);
 }
 
-// Copies a row-major matrix to fp32 panels [rows, width], with zeros past its last column.
-template <int64_t kWidth>
+HWY_INLINE void prefetch(Values row, int64_t count) {
+  for (int64_t i = 0; i < count; i += row.is_bf16 ? 2 * kLineFloats : kLineFloats)
+    hwy::Prefetch(static_cast<const char*>((row + i).data));
+}
+
+// The steps that a sum of `terms` takes.
+int64_t steps_for(int64_t terms, bool paired) {
+  return paired ? divide_up(terms, 2) : terms;
+}
+
+// Copies a row-major matrix to panels [steps, width], with zeros past its last column. A step is a row in
+// fp32, or two rows in pairs.
+template <int64_t kWidth, bool kPaired>
 void pack_panels(float* panels, const Matrix& from) {
   constexpr int64_t kAhead = 8;
-  const int64_t stride = panel_stride(from.rows, kWidth);
+  constexpr int64_t kRows = kPaired ? 2 : 1;
+  const int64_t stride = panel_stride(steps_for(from.rows, kPaired), kWidth);
   const int64_t columns = from.columns;
-  for (int64_t k = 0; k < from.rows; ++k) {
+  for (int64_t k = 0; k < from.rows; k += kRows) {
+    for (int64_t ahead = kAhead; ahead < kAhead + kRows; ++ahead)
+      prefetch(from.row(std::min(k + ahead, from.rows - 1)), columns);
     const Values row = from.row(k);
-    const Values later = from.row(std::min(k + kAhead, from.rows - 1));
-    for (int64_t i = 0; i < columns; i += kLineFloats)
-      hwy::Prefetch(static_cast<const char*>((later + i).data));
-    float* to = panels + k * kWidth;
+    const Values next = k + 1 < from.rows ? from.row(k + 1) : Values{};
+    const auto step = [&](auto read) HWY_ATTR {
+      return kPaired ? pair(read(row), next ? read(next) : splat(0)) : read(row);
+    };
+    float* to = panels + k / kRows * kWidth;
     int64_t first = 0;
     for (; first + round_up(kWidth, kLanes) <= columns; first += kWidth, to += stride) {
 #pragma GCC unroll 4
-      for (int64_t i = 0; i < kWidth; i += kLanes) store(load(row + (first + i)), to + i);
+      for (int64_t i = 0; i < kWidth; i += kLanes)
+        store(step([&](Values values) HWY_ATTR { return load(values + (first + i)); }), to + i);
     }
     for (; first < columns; first += kWidth, to += stride) {
 #pragma GCC unroll 4
       for (int64_t i = 0; i < kWidth; i += kLanes) {
-        store(first + i < columns ? load(row, first + i, columns) : splat(0), to + i);
+        const auto read = [&](Values values) HWY_ATTR { return load(values, first + i, columns); };
+        store(first + i < columns ? step(read) : splat(0), to + i);
       }
     }
   }
 }
 
+template <int64_t kWidth>
+void pack_panels(float* panels, const Matrix& from, bool paired) {
+  paired ? pack_panels<kWidth, true>(panels, from) : pack_panels<kWidth, false>(panels, from);
+}
+
 // `staging` has room for kTileColumns columns of `b`.
-void pack_b(float* panels, const Matrix& b, float* staging) {
-  if (b.column_stride == 1) return pack_panels<kTileColumns>(panels, b);
+void pack_b(float* panels, const Matrix& b, bool paired, float* staging) {
+  if (b.column_stride == 1) return pack_panels<kTileColumns>(panels, b, paired);
   const Matrix source = b.transposed();
-  const int64_t padded = round_up(b.rows, kLanes);
+  const int64_t steps = steps_for(b.rows, paired);
+  const int64_t padded = round_up(steps, kLanes);
   for (int64_t first = 0; first < b.columns; first += kTileColumns) {
     for (int64_t i = 0; i < kTileColumns; ++i) {
       const bool inside = first + i < b.columns;
       // Weights come from memory, in rows too short for the hardware's prefetcher.
-      const Values later = source.row(std::min(first + i + 4, b.columns - 1));
-      for (int64_t k = 0; k < b.rows; k += kLineFloats)
-        hwy::Prefetch(static_cast<const char*>((later + k).data));
-      widen(staging + i * padded, source.row(inside ? first + i : first), inside ? b.rows : 0, padded);
+      prefetch(source.row(std::min(first + i + 4, b.columns - 1)), b.rows);
+      (paired ? copy_pairs : widen)(staging + i * padded, source.row(inside ? first + i : first),
+                                    inside ? b.rows : 0, padded);
     }
-    transpose(panels + first / kTileColumns * panel_stride(b.rows, kTileColumns), kTileColumns, staging,
-              padded, kTileColumns, b.rows);
+    transpose(panels + first / kTileColumns * panel_stride(steps, kTileColumns), kTileColumns, staging,
+              padded, kTileColumns, steps);
   }
 }
 
@@ -98,24 +122,43 @@ struct Operands {
   Matrix out, a, b;
   bool accumulate;
   float alpha;
+  bool paired;
 };
 
-// A product with an fp32 result and no more than the blocking's depth. Its items of work are the groups of
-// rows against the first block of `b`, then against the second, and so on.
+// Where the last sweep of a bf16 result puts it, so that each sum is rounded once, while it is in the cache.
+struct Rounding {
+  Matrix out;
+  bool accumulate = false;
+};
+
+void round_block(const Matrix& out, const Matrix& sums, bool accumulate) {
+  for (int64_t row = 0; row < out.rows; ++row) {
+    const Values to = out.row(row);
+    for (int64_t i = 0; i < out.columns; i += kLanes) {
+      const Vector sum = load(sums.row(row), i, out.columns);
+      store(accumulate ? sum + load(to, i, out.columns) : sum, to, i, out.columns);
+    }
+  }
+}
+
+// A product with fp32 sums and no more than the blocking's depth. Its items of work are the groups of rows
+// against the first block of `b`, then against the second, and so on. With a `rounding`, the operands need
+// have no `out`.
 class Sweep {
  public:
-  // A sum leaves its register after every `run` terms.
-  Sweep(const Operands& operands, const Blocking& blocking, int64_t run)
+  // A sum leaves its register after every `run` steps.
+  Sweep(const Operands& operands, const Rounding& rounding, const Blocking& blocking, int64_t run)
       : whole_(operands),
-        depth_(operands.a.columns),
+        rounding_(rounding),
+        steps_(steps_for(operands.a.columns, operands.paired)),
         run_(run),
         group_rows_(blocking.group_rows),
-        groups_(divide_up(operands.out.rows, group_rows_)),
-        block_columns_(even_part(operands.out.columns, std::min(blocking.block_values / depth_, kWidestBlock),
+        groups_(divide_up(operands.a.rows, group_rows_)),
+        block_columns_(even_part(operands.b.columns, std::min(blocking.block_floats / steps_, kWidestBlock),
                                  kTileColumns)),
-        workers_(std::min(thread_count(),
-                          divide_up(operands.out.rows * operands.out.columns * depth_, kTaskWork))),
-        work_(groups_ * divide_up(operands.out.columns, block_columns_), workers_) {}
+        workers_(
+            std::min(thread_count(), divide_up(operands.a.rows * operands.b.columns * steps_, kTaskWork))),
+        work_(groups_ * divide_up(operands.b.columns, block_columns_), workers_) {}
 
   void run() {
     parallel_for(workers_, 1, [&](int64_t worker, int64_t) HWY_ATTR { work(worker); });
@@ -125,89 +168,124 @@ class Sweep {
   static constexpr int64_t kWidestBlock = 1024;
 
   void work(int64_t worker) {
-    const int64_t packed_size = block_columns_ / kTileColumns * panel_stride(depth_, kTileColumns);
-    const Scratch packed =
-        allocate_floats(packed_size + std::max(group_rows_, kTileColumns) * (depth_ + 2 * kLineFloats));
-    float* const staging = packed.get() + packed_size;
+    const int64_t packed_size = block_columns_ / kTileColumns * panel_stride(steps_, kTileColumns);
+    const int64_t sums_stride = block_columns_ | kLineFloats;
+    const int64_t sums_size = whole_.out ? 0 : group_rows_ * sums_stride;
+    const Scratch packed = allocate_floats(packed_size + sums_size +
+                                           std::max(group_rows_, kTileColumns) * (steps_ + 2 * kLineFloats));
+    float* const own_sums = packed.get() + packed_size;
+    float* const staging = own_sums + sums_size;
     int64_t packed_column = -1;
     while (const std::optional<int64_t> item = work_.take(worker)) {
+      const int64_t row = *item % groups_ * group_rows_;
+      const int64_t rows = std::min(group_rows_, whole_.a.rows - row);
       const int64_t column = *item / groups_ * block_columns_;
-      const int64_t columns = std::min(block_columns_, whole_.out.columns - column);
-      if (column != packed_column) pack_b(packed.get(), whole_.b.block(0, depth_, column, columns), staging);
+      const int64_t columns = std::min(block_columns_, whole_.b.columns - column);
+      if (column != packed_column)
+        pack_b(packed.get(), whole_.b.block(0, whole_.b.rows, column, columns), whole_.paired, staging);
       packed_column = column;
-      multiply_group(*item % groups_ * group_rows_, column, columns, packed.get(), staging);
+      const Matrix sums = whole_.out ? whole_.out.block(row, rows, column, columns)
+                                     : Matrix{{own_sums}, rows, columns, sums_stride};
+      multiply_group(sums, row, packed.get(), staging);
+      if (rounding_.out)
+        round_block(rounding_.out.block(row, rows, column, columns), sums, rounding_.accumulate);
     }
   }
 
-  // A row-major fp32 `a` is read where it lies.
-  void multiply_group(int64_t row, int64_t column, int64_t columns, const float* packed,
-                      float* staging) const {
-    const Matrix a = whole_.a.block(row, std::min(group_rows_, whole_.a.rows - row), 0, depth_);
+  // Whether the rows of `a` are whole steps as they lie.
+  bool is_readable_in_place(const Matrix& a) const {
+    if (a.column_stride != 1) return false;
+    if (!whole_.paired) return !a.values.is_bf16;
+    return (a.columns | a.row_stride) % 2 == 0 &&
+           reinterpret_cast<uintptr_t>(a.values.data) % sizeof(float) == 0;
+  }
+
+  void multiply_group(const Matrix& sums, int64_t row, const float* packed, float* staging) const {
+    const Matrix a = whole_.a.block(row, sums.rows, 0, whole_.a.columns);
     const bool transposed = a.column_stride != 1;
-    const bool in_place = !transposed && !a.values.is_bf16;
-    const int64_t row_stride = transposed ? 1 : in_place ? a.row_stride : round_up(depth_, kLineFloats);
+    const bool in_place = is_readable_in_place(a);
+    const int64_t row_stride = transposed ? 1
+                               : in_place ? steps_for(a.row_stride, whole_.paired)
+                                          : round_up(steps_, kLineFloats);
     if (transposed) {
-      pack_panels<kTileRows>(staging, a.transposed());
+      pack_panels<kTileRows>(staging, a.transposed(), whole_.paired);
     } else if (!in_place) {
-      for (int64_t i = 0; i < a.rows; ++i) widen(staging + i * row_stride, a.row(i), depth_, row_stride);
+      for (int64_t i = 0; i < a.rows; ++i)
+        (whole_.paired ? copy_pairs : widen)(staging + i * row_stride, a.row(i), a.columns, row_stride);
     }
     const int64_t depth_stride = transposed ? kTileRows : 1;
     const int64_t next_group =
         in_place && row + 2 * group_rows_ <= whole_.a.rows ? group_rows_ * row_stride : 0;
-    for (int64_t first = 0; first < depth_; first += run_) {
+    for (int64_t first = 0; first < steps_; first += run_) {
       const float* const values = (in_place ? a.values.floats() : staging) + first * depth_stride;
       multiply({.rows = a.rows,
-                .columns = columns,
-                .depth = std::min(run_, depth_ - first),
-                .c = whole_.out.row(row).floats() + column,
-                .c_stride = whole_.out.row_stride,
+                .columns = sums.columns,
+                .depth = std::min(run_, steps_ - first),
+                .c = sums.values.floats(),
+                .c_stride = sums.row_stride,
                 .a = values,
                 .a_row_stride = row_stride,
                 .a_depth_stride = depth_stride,
-                .a_strip_stride = transposed ? panel_stride(depth_, kTileRows) : kTileRows * row_stride,
+                .a_strip_stride = transposed ? panel_stride(steps_, kTileRows) : kTileRows * row_stride,
                 .b = packed + first * kTileColumns,
                 .b_depth_stride = kTileColumns,
-                .b_panel_stride = panel_stride(depth_, kTileColumns),
+                .b_panel_stride = panel_stride(steps_, kTileColumns),
                 .accumulate = whole_.accumulate || first > 0,
                 .alpha = whole_.alpha,
+                .paired = whole_.paired,
                 .next_a = values + next_group});
     }
   }
 
   const Operands whole_;
-  const int64_t depth_, run_, group_rows_, groups_, block_columns_, workers_;
+  const Rounding rounding_;
+  const int64_t steps_, run_, group_rows_, groups_, block_columns_, workers_;
   SharedWork work_;
 };
 
-void multiply_to_fp32(const Operands& operands) {
-  const auto& [out, a, b, accumulate, alpha] = operands;
-  const Blocking& blocking = a.column_stride == 1 ? kRowMajor : kTransposed;
-  const int64_t depth = even_part(a.columns, blocking.depth, kLineFloats);
+const Blocking& blocking_for(const Matrix& a) {
+  return a.column_stride == 1 ? kRowMajor : kTransposed;
+}
+
+// The terms of each sum that one sweep adds.
+int64_t sweep_depth(const Operands& operands) {
+  return even_part(operands.a.columns, blocking_for(operands.a).depth * (operands.paired ? 2 : 1),
+                   kLineFloats);
+}
+
+void multiply_in_sweeps(const Operands& operands, const Rounding& rounding) {
+  const auto& [out, a, b, accumulate, alpha, paired] = operands;
+  const int64_t depth = sweep_depth(operands);
   for (int64_t first = 0; first < a.columns; first += depth) {
     const int64_t count = std::min(depth, a.columns - first);
     Sweep({out, a.block(0, a.rows, first, count), b.block(first, count, 0, b.columns),
-           accumulate || first > 0, alpha},
-          blocking, a.columns >= kLongSum ? kLongSumRun : count)
+           accumulate || first > 0, alpha, paired},
+          first + count == a.columns ? rounding : Rounding{}, blocking_for(a),
+          a.columns >= kLongSum ? kLongSumRun : count)
         .run();
   }
 }
 
-// Rounds once, from sums in fp32.
+// Sums that take several sweeps wait in fp32, a slab of the result at a time.
 void multiply_to_bf16(const Operands& operands) {
-  const Matrix& out = operands.out;
-  const int64_t stride = round_up(out.columns, kLineFloats) | kLineFloats;
-  const Scratch scratch = allocate_floats(out.rows * stride);
-  const Matrix sums{{scratch.get()}, out.rows, out.columns, stride};
-  multiply_to_fp32({sums, operands.a, operands.b, /*accumulate=*/false, operands.alpha});
-  parallel_for(out.rows, row_grain(out.columns), [&](int64_t begin, int64_t end) HWY_ATTR {
-    for (int64_t row = begin; row < end; ++row) {
-      const Values to = out.row(row);
-      for (int64_t i = 0; i < out.columns; i += kLanes) {
-        const Vector sum = load(sums.row(row), i, out.columns);
-        store(operands.accumulate ? sum + load(to, i, out.columns) : sum, to, i, out.columns);
-      }
+  const auto& [out, a, b, accumulate, alpha, paired] = operands;
+  if (sweep_depth(operands) >= a.columns)
+    return multiply_in_sweeps({{}, a, b, /*accumulate=*/false, alpha, paired}, {out, accumulate});
+  for (int64_t row = 0; row < out.rows; row += kSlabSide) {
+    for (int64_t column = 0; column < out.columns; column += kSlabSide) {
+      const int64_t rows = std::min(kSlabSide, out.rows - row);
+      const int64_t columns = std::min(kSlabSide, out.columns - column);
+      const int64_t stride = round_up(columns, kLineFloats) | kLineFloats;
+      const Scratch sums = allocate_floats(rows * stride);
+      multiply_in_sweeps({{{sums.get()}, rows, columns, stride},
+                          a.block(row, rows, 0, a.columns),
+                          b.block(0, b.rows, column, columns),
+                          /*accumulate=*/false,
+                          alpha,
+                          paired},
+                         {out.block(row, rows, column, columns), accumulate});
     }
-  });
+  }
 }
 
 // Decoding: each value of `weights` [N, K] is used once or so, straight from memory.
@@ -241,7 +319,7 @@ void multiply_few_rows(const Matrix& out, const Matrix& a, const Matrix& weights
   }
 }
 
-void matmul(const Matrix& out, const Matrix& a, const Matrix& b, bool accumulate, float alpha) {
+void matmul(const Matrix& out, const Matrix& a, const Matrix& b, bool accumulate, float alpha, bool pairs) {
   if (a.rows <= kFewRows && a.column_stride == 1 && b.row_stride == 1) {
     parallel_for(out.columns, round_up(4 * row_grain(a.columns), 16),
                  [&](int64_t begin, int64_t end) HWY_ATTR {
@@ -250,15 +328,8 @@ void matmul(const Matrix& out, const Matrix& a, const Matrix& b, bool accumulate
                  });
     return;
   }
-  if (!out.values.is_bf16) return multiply_to_fp32({out, a, b, accumulate, alpha});
-  for (int64_t row = 0; row < out.rows; row += kSlabSide) {
-    for (int64_t column = 0; column < out.columns; column += kSlabSide) {
-      const int64_t rows = std::min(kSlabSide, out.rows - row);
-      const int64_t columns = std::min(kSlabSide, out.columns - column);
-      multiply_to_bf16({out.block(row, rows, column, columns), a.block(row, rows, 0, a.columns),
-                        b.block(0, b.rows, column, columns), accumulate, alpha});
-    }
-  }
+  const Operands operands{out, a, b, accumulate, alpha, pairs && a.values.is_bf16 && b.values.is_bf16};
+  out.values.is_bf16 ? multiply_to_bf16(operands) : multiply_in_sweeps(operands, {});
 }
 
 }  // namespace
@@ -269,8 +340,8 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace braise::cpu {
 
-void matmul(const Matrix& out, const Matrix& a, const Matrix& b, bool accumulate, float alpha) {
-  BRAISE_DISPATCH(matmul, out, a, b, accumulate, alpha);
+void matmul(const Matrix& out, const Matrix& a, const Matrix& b, bool accumulate, float alpha, bool pairs) {
+  BRAISE_DISPATCH(matmul, out, a, b, accumulate, alpha, pairs);
 }
 
 }  // namespace braise::cpu

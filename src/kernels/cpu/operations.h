@@ -62,6 +62,7 @@ struct AttentionInputs {
   int64_t window;
   bool causal;
   HeadDropout dropout = {};
+  bool pairs = false;  // As for matmul(). The weights are then rounded to bf16, as on a GPU.
 };
 
 struct AttentionOutputs {
@@ -91,8 +92,13 @@ struct Nf4Arrays {
   float scale_offset;
 };
 
-// matmul.cpp
-void matmul(const Matrix& out, const Matrix& a, const Matrix& b, bool accumulate, float alpha);
+// matmul.cpp. With `pairs`, bf16 inputs are multiplied two at a time instead of being widened; under AVX-512
+// that needs its bf16 instructions.
+void matmul(const Matrix& out, const Matrix& a, const Matrix& b, bool accumulate, float alpha, bool pairs);
+
+// onednn.cpp, or no_onednn.cpp. False, with nothing done, if the library has no fast kernel for the product.
+bool onednn_matmul(const Matrix& out, const Matrix& a, const Matrix& b, bool accumulate, float alpha);
+bool has_onednn();
 
 // attention.cpp
 void attention(const AttentionInputs& inputs, const AttentionOutputs& outputs);

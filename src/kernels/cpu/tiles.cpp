@@ -17,8 +17,25 @@ struct Strides {
   int64_t a_row, a_depth, b_depth;
 };
 
+// Highway has this instruction only in a target of its own, for which every kernel would be compiled once
+// more. Elsewhere the plain form lets tests run all that surrounds it.
+HWY_INLINE Vector add_pair_products(Vector a, Vector b, Vector sum) {
+#if HWY_TARGET == HWY_AVX3
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+  return sum;
+#else
+  const auto first = [](Vector pairs) HWY_ATTR {
+    return hn::BitCast(kFloats, hn::ShiftLeft<16>(hn::BitCast(kWords, pairs)));
+  };
+  const auto second = [](Vector pairs) HWY_ATTR {
+    return hn::BitCast(kFloats, hn::BitCast(kWords, pairs) & hn::Set(kWords, 0xffff0000U));
+  };
+  return hn::MulAdd(first(a), first(b), hn::MulAdd(second(a), second(b), sum));
+#endif
+}
+
 // The sums of one tile, which stay in registers.
-template <int kRows>
+template <bool kPaired, int kRows, int kVectors>
 class Tile {
  public:
   // One prefetch in each step, with no branch, is free. A burst of them would stall the arithmetic.
@@ -33,9 +50,10 @@ class Tile {
       for (int row = 0; row < kRows; ++row) {
         const Vector factor = splat(a[row * strides.a_row]);
 #pragma GCC unroll 8
-        for (int v = 0; v < kTileVectors; ++v) {
-          Vector& sum = sums_[row * kTileVectors + v];
-          sum = hn::MulAdd(factor, load(b + v * kLanes), sum);
+        for (int v = 0; v < kVectors; ++v) {
+          Vector& sum = sums_[row * kVectors + v];
+          const Vector values = load(b + v * kLanes);
+          sum = kPaired ? add_pair_products(factor, values, sum) : hn::MulAdd(factor, values, sum);
         }
       }
     }
@@ -46,8 +64,8 @@ class Tile {
 #pragma GCC unroll 8
     for (int row = 0; row < kRows; ++row, c += c_stride) {
 #pragma GCC unroll 8
-      for (int v = 0; v < kTileVectors; ++v) {
-        const Vector sum = sums_[row * kTileVectors + v];
+      for (int v = 0; v < kVectors; ++v) {
+        const Vector sum = sums_[row * kVectors + v];
         float* const to = c + v * kLanes;
         store(kAccumulate ? hn::MulAdd(sum, splat(alpha), load(to)) : sum * splat(alpha), to);
       }
@@ -55,11 +73,11 @@ class Tile {
   }
 
  private:
-  Vector sums_[kRows * kTileVectors];
+  Vector sums_[kRows * kVectors];
 };
 
 // `panel` is one tile wide, and its rows are a multiple of kRows.
-template <int kRows>
+template <bool kPaired, int kRows, int kVectors = kTileVectors>
 HWY_INLINE void multiply_panel(const Product& panel, const Strides& strides) {
   const int64_t c_stride = panel.c_stride;
   float* c = panel.c;
@@ -67,8 +85,9 @@ HWY_INLINE void multiply_panel(const Product& panel, const Strides& strides) {
   for (int64_t left = panel.rows; left > 0;
        left -= kRows, c += kRows * c_stride, strip += panel.a_strip_stride) {
 #pragma GCC unroll 8
-    for (int row = 0; row < kRows; ++row) hwy::Prefetch(c + row * c_stride + kTileColumns - 1);
-    const Tile<kRows> tile(panel.a + strip, panel.b, panel.depth, strides, panel.next_a + strip);
+    for (int row = 0; row < kRows; ++row) hwy::Prefetch(c + row * c_stride + kVectors * kLanes - 1);
+    const Tile<kPaired, kRows, kVectors> tile(panel.a + strip, panel.b, panel.depth, strides,
+                                              panel.next_a + strip);
     if (panel.accumulate) {
       tile.template write<true>(c, c_stride, panel.alpha);
     } else {
@@ -77,21 +96,23 @@ HWY_INLINE void multiply_panel(const Product& panel, const Strides& strides) {
   }
 }
 
-template <int kRows>
-HWY_NOINLINE void multiply_short_strip(const Product& panel) {
-  multiply_panel<kRows>(panel, {panel.a_row_stride, panel.a_depth_stride, panel.b_depth_stride});
+template <bool kPaired, int kRows, int kVectors = kTileVectors>
+HWY_NOINLINE void multiply_any_strides(const Product& panel) {
+  multiply_panel<kPaired, kRows, kVectors>(panel,
+                                           {panel.a_row_stride, panel.a_depth_stride, panel.b_depth_stride});
 }
 
 // A stride that the compiler knows takes no register and no instruction.
+template <bool kPaired>
 HWY_NOINLINE void multiply_whole_strips(const Product& panel) {
   const bool packed_b = panel.b_depth_stride == kTileColumns;
   if (panel.a_depth_stride == 1) {
-    if (packed_b) return multiply_panel<kTileRows>(panel, {panel.a_row_stride, 1, kTileColumns});
-    return multiply_panel<kTileRows>(panel, {panel.a_row_stride, 1, panel.b_depth_stride});
+    if (packed_b) return multiply_panel<kPaired, kTileRows>(panel, {panel.a_row_stride, 1, kTileColumns});
+    return multiply_panel<kPaired, kTileRows>(panel, {panel.a_row_stride, 1, panel.b_depth_stride});
   }
   if (packed_b && panel.a_depth_stride == kTileRows)
-    return multiply_panel<kTileRows>(panel, {1, kTileRows, kTileColumns});
-  multiply_panel<kTileRows>(panel, {1, panel.a_depth_stride, panel.b_depth_stride});
+    return multiply_panel<kPaired, kTileRows>(panel, {1, kTileRows, kTileColumns});
+  multiply_panel<kPaired, kTileRows>(panel, {1, panel.a_depth_stride, panel.b_depth_stride});
 }
 
 // A panel narrower than a tile goes through a whole one, strip by strip, and rounds as that would.
@@ -113,12 +134,11 @@ void multiply_narrow_panel(const Product& panel) {
   }
 }
 
-}  // namespace
-
-void multiply(const Product& product) {
+template <bool kPaired>
+void multiply_panels(const Product& product) {
   constexpr void (*kShortStrips[kTileRows - 1])(const Product&) = {
-      multiply_short_strip<1>, multiply_short_strip<2>, multiply_short_strip<3>, multiply_short_strip<4>,
-      multiply_short_strip<5>};
+      multiply_any_strides<kPaired, 1>, multiply_any_strides<kPaired, 2>, multiply_any_strides<kPaired, 3>,
+      multiply_any_strides<kPaired, 4>, multiply_any_strides<kPaired, 5>};
   const int64_t strips = product.rows / kTileRows;
   const int64_t rest = product.rows % kTileRows;
   Product panel = product;
@@ -126,21 +146,36 @@ void multiply(const Product& product) {
        ++index, panel.b += product.b_panel_stride) {
     panel.a = product.a;
     panel.c = product.c + index * kTileColumns;
-    panel.columns = product.columns - index * kTileColumns;
-    if (panel.columns < kTileColumns) {
+    panel.columns = std::min(kTileColumns, product.columns - index * kTileColumns);
+    const bool whole = panel.columns == kTileColumns;
+    // LoRA's usual rank is half of AVX-512's tile.
+    if (!whole && panel.columns != kTileColumns / 2) {
       panel.rows = product.rows;
       return multiply_narrow_panel(panel);
     }
     // The first panels each fetch one row of every strip.
     panel.next_a = index < kTileRows ? product.next_a + index * product.a_row_stride : product.a;
     panel.rows = strips * kTileRows;
-    multiply_whole_strips(panel);
+    whole ? multiply_whole_strips<kPaired>(panel)
+          : multiply_any_strides<kPaired, kTileRows, kTileVectors / 2>(panel);
     if (rest == 0) continue;
     panel.next_a = panel.a += strips * product.a_strip_stride;
     panel.c += panel.rows * product.c_stride;
     panel.rows = rest;
-    kShortStrips[rest - 1](panel);
+    whole ? kShortStrips[rest - 1](panel) : multiply_narrow_panel(panel);
   }
+}
+
+}  // namespace
+
+void multiply(const Product& product) {
+  product.paired ? multiply_panels<true>(product) : multiply_panels<false>(product);
+}
+
+void copy_pairs(float* to, Values from, int64_t count, int64_t padded) {
+  constexpr int64_t kBytes = 2;
+  std::memcpy(to, from.data, count * kBytes);
+  std::memset(reinterpret_cast<char*>(to) + count * kBytes, 0, (2 * padded - count) * kBytes);
 }
 
 void widen(float* to, Values from, int64_t count, int64_t padded) {

@@ -98,6 +98,18 @@ HWY_INLINE Vector exponential(Vector x) {
   return hn::IfThenZeroElse(x < splat(-87), series * power);
 }
 
+// A pair is two bf16 values in the place of one float. One instruction multiplies two vectors of pairs and
+// adds both products to an fp32 sum, so a product whose operands are paired along its depth takes half the
+// steps.
+//
+// This rounds halves away from zero. It keeps each NaN that arithmetic makes or a bf16 value holds.
+HWY_INLINE Vector pair(Vector first, Vector second) {
+  const auto rounded = [](Vector values)
+                           HWY_ATTR { return hn::BitCast(kWords, values) + hn::Set(kWords, 0x8000U); };
+  return hn::BitCast(
+      kFloats, hn::OrAnd(hn::ShiftRight<16>(rounded(first)), rounded(second), hn::Set(kWords, 0xffff0000U)));
+}
+
 // Matrix products are built from tiles whose sums fill the registers: 12 of AVX2's 16, or 24 of 32.
 inline constexpr int64_t kTileRows = 6;
 inline constexpr int64_t kTileVectors = HWY_ARCH_ARM_A64 || kLanes == 16 ? 4 : 2;
@@ -118,6 +130,7 @@ struct Product {
   int64_t b_panel_stride = kTileColumns;
   bool accumulate = false;
   float alpha = 1;
+  bool paired = false;  // `a` and `b` hold pairs, which `depth` and the strides count.
   // The `a` of the next product, with the same strides, to be brought into the cache meanwhile.
   const float* next_a = a;
 };
@@ -127,6 +140,9 @@ void multiply(const Product& product);
 
 // Writes `count` values as fp32, then zeros up to `padded`, a multiple of kLanes.
 void widen(float* to, Values from, int64_t count, int64_t padded);
+
+// The same for bf16 values, as pairs of neighbours. `padded` counts pairs.
+void copy_pairs(float* to, Values from, int64_t count, int64_t padded);
 
 // to[c][r] = from[r][c]. Both counts are rounded up to a multiple of 4.
 void transpose(float* to, int64_t to_stride, const float* from, int64_t from_stride, int64_t rows,
