@@ -10,6 +10,7 @@
 #include "base/strings.h"
 #include "base/terminal.h"
 #include "formats/checkpoint.h"
+#include "job/precision.h"
 #include "job/tensors.h"
 
 namespace braise {
@@ -51,9 +52,8 @@ void check_disk_room(const Job& job, int64_t first_step, double share, bool expo
   if (share >= 1) remove_partial_files(checkpoint_path(job, 0).parent_path());
   const ParameterCount parameters = count_parameters(describe_model(job.model.architecture, job.lora));
   const double checkpoint_bytes = kStateBytes * static_cast<double>(parameters.trainable) * share;
-  const bool on_cpu = job.compute.accelerator == Accelerator::kCpu && !job.compute.fp8;
-  const bool wide =
-      job.compute.precision == Precision::kFloat32 || (job.compute.precision == Precision::kAuto && on_cpu);
+  const Precision computed = training_precision(job.compute, job.compute.accelerator != Accelerator::kCpu);
+  const bool wide = export_precision(job, computed) == Precision::kFloat32;
   const double export_bytes = exports_here ? static_cast<double>(parameters.total) * (wide ? 4 : 2) : 0;
 
   const auto held = first_step > 0 ? std::ssize(list_checkpoints(policy.dir)) : 0;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "job/fast_paths.h"
 #include "job/layout.h"
 #include "job/tensors.h"
 
@@ -22,6 +23,10 @@ void check_job(const Job& job, std::string_view origin) {
 
   require(job.data.row_length > 0, "data.row_length must be positive");
   require(job.compute.activation_horizon > 0, "compute.activation_horizon must be positive");
+  for (const auto& [name, used] : job.compute.fast_paths) {
+    if (std::ranges::count(kFastPathNames, name) == 0)
+      problems.add("{}: compute.fast_paths has no path named '{}'", origin, name);
+  }
   if (job.compute.fp8) {
     require(job.compute.fp8->history_length > 0, "compute.fp8.history_length must be positive");
     require(job.compute.precision != Precision::kFloat32, "FP8 needs bf16 precision");

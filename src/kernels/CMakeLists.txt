@@ -1,5 +1,5 @@
 braise_library(kernels PCH aten
-  SOURCES arena.cpp device.cpp inputs.cpp race_cases.cpp sequences.cpp twin_cases.cpp twin_check.cpp twins.cpp
+  SOURCES arena.cpp device.cpp inputs.cpp race.cpp race_cases.cpp sequences.cpp twin_cases.cpp twin_check.cpp twins.cpp
     cases/attention.cpp cases/fp8.cpp cases/lora.cpp cases/maker.cpp cases/parameters.cpp cases/products.cpp
     cases/rows.cpp
   USES braise_base torch)
@@ -17,4 +17,4 @@ else()
 endif()
 
 add_subdirectory(cuda)
-braise_unit_test(kernels PCH aten SOURCES cuda_test.cpp kernels_test.cpp USES braise_kernels braise_parallel)
+braise_unit_test(kernels PCH aten SOURCES cuda_test.cpp kernels_test.cpp race_test.cpp USES braise_kernels braise_parallel)

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "job/precision.h"
+
 namespace braise {
 namespace {
 
@@ -56,10 +58,7 @@ Machine gpu_machine(const std::string& name, double memory_bytes) {
 }
 
 int64_t value_bytes(const Job& job, const Machine& machine) {
-  const Precision precision = job.compute.precision;
-  const bool wide =
-      precision == Precision::kFloat32 || (precision == Precision::kAuto && !machine.accelerated);
-  return wide ? 4 : 2;
+  return training_precision(job.compute, machine.accelerated) == Precision::kFloat32 ? 4 : 2;
 }
 
 }  // namespace braise

@@ -6,6 +6,7 @@
 #include "base/files.h"
 #include "base/numbers.h"
 #include "base/strings.h"
+#include "job/fast_paths.h"
 #include "recipe/buckets.h"
 #include "recipe/corpora_spec.h"
 #include "recipe/dialect.h"
@@ -240,6 +241,10 @@ ComputeSpec read_compute(Settings& settings) {
   if (accelerator != "auto")
     compute.accelerator = accelerator == "cpu" ? Accelerator::kCpu : Accelerator::kGpu;
   if (recompute == "selective") compute.recompute = Recompute::kSelective;
+  for (const std::string_view path : kFastPathNames) {
+    const std::string key = fmt::format("model.fast_paths.{}", path);
+    if (settings.has(key)) compute.fast_paths[std::string(path)] = settings.flag(key);
+  }
   read_fp8(settings, compute);
   return compute;
 }

@@ -50,26 +50,34 @@ void check_kernels(const Job& job, const Placement& placement, const DeviceInfo&
 
 }  // namespace
 
+FastPaths fast_paths_named(const std::map<std::string, bool>& choices) {
+  const auto chosen = [&](const char* name) { return choices.contains(name) && choices.at(name); };
+  return {chosen("ragged_attention"), chosen("fused_lora"), chosen("fused_experts"), chosen("fused_fp8"),
+          chosen("onednn")};
+}
+
 Hardware::Hardware(Job& job, const LaunchEnvironment& launch)
     : device_(choose_device(job.compute.accelerator, launch.local_rank)) {
   ComputeSpec& compute = job.compute;
   compute.accelerator = device_.is_cpu() ? Accelerator::kCpu : Accelerator::kGpu;
-  if (compute.precision == Precision::kAuto) {
-    compute.precision = device_.is_cpu() && !compute.fp8 ? Precision::kFloat32 : Precision::kBFloat16;
-  }
-  dtype_ = compute.precision == Precision::kFloat32 ? at::kFloat : at::kBFloat16;
   initialize_device(device_, compute.deterministic);
   info_ = describe_device(device_);
   if (compute.fp8 && !info_.supports_fp8) refuse("{} has no FP8 arithmetic; set model.fp8=false", info_.name);
-  kernels_ = compute.fused_kernels ? make_fused_kernels(device_, compute.deterministic)
-                                   : std::make_unique<Kernels>();
   mesh_ = std::make_unique<Mesh>(job, launch, device_);
-  if (compute.fused_kernels) check_kernels(job, placement(), info_);
   if (device_.is_cpu()) return;
   const std::vector<std::string> adapters = efa_devices();
   const EfaUse use{!adapters.empty(), has_efa_queue(adapters)};
   if (const auto warning = find_socket_fallback(use, job.parallel.devices, *mesh_))
     emit_message("warning", *warning);
+}
+
+void Hardware::load_kernels(const Job& job) {
+  const ComputeSpec& compute = job.compute;
+  dtype_ = scalar_type(compute.precision);
+  kernels_ = compute.fused_kernels
+                 ? make_fused_kernels(device_, compute.deterministic, fast_paths_named(compute.fast_paths))
+                 : std::make_unique<Kernels>();
+  if (compute.fused_kernels) check_kernels(job, placement(), info_);
 }
 
 }  // namespace braise

@@ -5,11 +5,13 @@
 #include <iostream>
 
 #include "job/check.h"
+#include "job/precision.h"
 #include "train/divergence.h"
 #include "train/events.h"
 #include "train/export.h"
 #include "train/hardware.h"
 #include "train/inference.h"
+#include "train/race.h"
 #include "train/rows.h"
 #include "train/trainer.h"
 #include "train/training_state.h"
@@ -26,6 +28,8 @@ constexpr const char* kUsage =
 class Inference {
  public:
   explicit Inference(Job job) : job_(for_one_process(std::move(job))), hardware_(job_, {}) {
+    job_.compute.precision = inference_precision(job_.compute, hardware_.device().is_cuda());
+    hardware_.load_kernels(job_);
     if (!job_.checkpoint.resume_from.empty())
       checkpoint_ = open_checkpoint(job_.checkpoint.resume_from, hardware_.mesh());
     weights_.emplace(job_, checkpoint(), hardware_.placement());
@@ -45,7 +49,7 @@ class Inference {
   void generate() { serve_generation(*load(), std::cin); }
 
   void export_to(const fs::path& folder, const std::vector<std::string>& flags) {
-    at::ScalarType dtype = hardware_.placement().dtype;
+    at::ScalarType dtype = scalar_type(export_precision(job_, job_.compute.precision));
     bool adapter = false;
     bool trained_base = true;
     for (size_t index = 0; index < flags.size(); ++index) {
@@ -78,10 +82,11 @@ class Inference {
  private:
   const OpenCheckpoint* checkpoint() const { return checkpoint_ ? &*checkpoint_ : nullptr; }
 
-  // FP8 and layouts are for training only.
+  // FP8, fast paths and layouts are for training only.
   static Job for_one_process(Job job) {
     job.parallel = {};
     job.compute.fp8.reset();
+    job.compute.fast_paths.clear();
     return job;
   }
 
@@ -102,9 +107,10 @@ class Inference {
   std::optional<StoredWeights> weights_;
 };
 
-// Setting up the hardware checks its kernels.
 void check_device(Job& job) {
-  const Hardware hardware(job, LaunchEnvironment::read(1));
+  Hardware hardware(job, LaunchEnvironment::read(1));
+  job.compute.precision = training_precision(job.compute, hardware.device().is_cuda());
+  hardware.load_kernels(job);
   emit("device", {{"name", hardware.info().name},
                   {"memory_bytes", hardware.info().memory_bytes},
                   {"gpus", gpu_available() ? at::getNumGPUs() : 0}});
@@ -113,6 +119,7 @@ void check_device(Job& job) {
 void run(const std::vector<std::string>& words, Job& job) {
   const c10::InferenceMode no_autograd;
   if (words == std::vector<std::string>{"device"}) return check_device(job);
+  if (words == std::vector<std::string>{"race"}) return serve_races(Json::parse(std::cin));
   const bool exporting = words.size() >= 3 && words[0] == "export";
   if (words.size() != 2 && !exporting) refuse("{}", kUsage);
   job = job_from_json(read_json(words[1]), words[1]);

@@ -9,6 +9,7 @@
 
 #include "base/activity.h"
 #include "formats/model_folder.h"
+#include "job/precision.h"
 #include "job/schedule.h"
 #include "train/divergence.h"
 #include "train/events.h"
@@ -17,6 +18,7 @@
 #include "train/heartbeat.h"
 #include "train/inference.h"
 #include "train/metrics.h"
+#include "train/race.h"
 #include "train/rows.h"
 #include "train/saver.h"
 #include "train/step.h"
@@ -56,6 +58,17 @@ void announce_changed_horizon(const Manifest& stored, const Job& job) {
                            learning_rate(job.schedule, step), learning_rate(before, step)));
 }
 
+// A run keeps the precision that it began with. Nodes may differ in their CPUs, so for a new one rank 0
+// decides.
+void settle_precision(Job& job, const Job* resumed, const Hardware& hardware) {
+  if (job.compute.precision != Precision::kAuto) return;
+  const Precision own = training_precision(job.compute, hardware.device().is_cuda());
+  const bool wide = hardware.mesh().exchange(own == Precision::kFloat32).front();
+  job.compute.precision = resumed != nullptr ? resumed->compute.precision
+                          : wide             ? Precision::kFloat32
+                                             : Precision::kBFloat16;
+}
+
 class Trainer {
  public:
   Trainer(const Job& job, const Hardware& hardware, const CheckpointFolder& checkpoints,
@@ -76,7 +89,7 @@ class Trainer {
     note_memory("loaded");
   }
 
-  void run(const TrainingRows& rows, Heartbeat& heartbeat, std::time_t launched) {
+  void run(const TrainingRows& rows, Heartbeat& heartbeat, std::time_t launched, const Json& races) {
     launched_ = launched;
     if (mesh_.rank() == 0) {
       metrics_.emplace(job_, progress_.step);
@@ -84,7 +97,7 @@ class Trainer {
       const fs::path record = fs::path(job_.output.run_dir) / "job.json";
       if (job_.parallel.nodes > 1 || !fs::exists(record)) write_json(record, job_to_json(job_));
     }
-    announce_start();
+    announce_start(races);
     std::string status;
     try {
       status = train_steps(rows, heartbeat);
@@ -105,7 +118,7 @@ class Trainer {
                    with_frozen_tensors(
                        job_, [&](const TensorInfo& tensor) { return collector.collect(tensor); }, stored_,
                        /*as_trained=*/true),
-                   model_.placement().dtype);
+                   scalar_type(export_precision(job_, job_.compute.precision)));
     collector.finish();
   }
 
@@ -191,13 +204,15 @@ class Trainer {
     return finished ? "finished" : stopped ? "stopped" : "max_time";
   }
 
-  void announce_start() const {
+  void announce_start(const Json& races) const {
     const std::vector<UnitInfo> units = describe_model(job_.model.architecture, job_.lora);
     const ParameterCount parameters = count_parameters(units);
     Json event = {{"device", hardware_.info().name},
                   {"precision", job_.compute.fp8                         ? "fp8"
                                 : model_.placement().dtype == at::kFloat ? "fp32"
                                                                          : "bf16"},
+                  {"fast_paths", job_.compute.fast_paths},
+                  {"races", races},
                   {"threads", at::get_num_threads()},
                   {"ranks", mesh_.size()},
                   {"data_parallel", mesh_.layout.data()},
@@ -355,7 +370,7 @@ void train(Job job) {
   if (!job.data.validation_shards.empty())
     job.data.validation_fingerprint = TokenShards(job.data.validation_shards).fingerprint();
   fingerprint_starting_weights(job);
-  const Hardware hardware(job, launch);
+  Hardware hardware(job, launch);
 
   const CheckpointFolder checkpoints(job, hardware.mesh());
   const int64_t finished_step = checkpoints.marked_finished_step();
@@ -363,11 +378,15 @@ void train(Job job) {
       finished_step < job.max_steps ? checkpoints.find_starting_point() : std::nullopt;
   const int64_t step = start ? start->manifest.progress.step : 0;
   checkpoints.remove_unfinished_saves();
+  const Job* resumed = start ? &start->manifest.job : nullptr;
+  settle_precision(job, resumed, hardware);
   if (std::max(step, finished_step) >= job.max_steps) {
     if (step == job.max_steps && ends_with_a_skip(start->manifest.progress)) throw Diverged::last_step(step);
     // A kill may have come between the last checkpoint and the export.
     if (step == job.max_steps && job.checkpoint.export_last &&
         hardware.mesh().exchange(is_published(job, step)).front() == false) {
+      job.compute.fast_paths.clear();  // None has been checked, and an export needs none.
+      hardware.load_kernels(job);
       Trainer(job, hardware, checkpoints, &*start).export_model(job);
     }
     emit("end", {{"status", "already_finished"}, {"step", std::max(step, finished_step)}});
@@ -379,7 +398,9 @@ void train(Job job) {
                                finished_step, step + 1));
     }
     if (start) announce_changed_horizon(start->manifest, job);
-    Trainer(job, hardware, checkpoints, start ? &*start : nullptr).run(rows, heartbeat, launched);
+    const Json races = choose_fast_paths(job, resumed, rows, hardware);
+    hardware.load_kernels(job);
+    Trainer(job, hardware, checkpoints, start ? &*start : nullptr).run(rows, heartbeat, launched, races);
   }
   hardware.mesh().barrier();  // A rank that left early would look lost.
 }

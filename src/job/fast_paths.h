@@ -1,0 +1,12 @@
+#pragma once
+
+#include <array>
+#include <string_view>
+
+namespace braise {
+
+// The keys of ComputeSpec::fast_paths, and of `model.fast_paths`. kernels/kernels.h says what each does.
+inline constexpr auto kFastPathNames = std::to_array<std::string_view>(
+    {"ragged_attention", "fused_lora", "fused_experts", "fused_fp8", "onednn"});
+
+}  // namespace braise
