@@ -16,12 +16,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from programs import BRAISE, read_lines
+from programs import BRAISE, cpu_has_bf16, read_lines
 from turns import Trainer, run_in_turns
 
 ROOT = Path(__file__).resolve().parents[1]
 PEER = [sys.executable, str(ROOT / "benchmarks" / "cpu_peer.py")]
-PARTS = ["full", "lora", "qlora", "sharded", "experts", "start"]
+KERNELS = BRAISE.with_name("benchmark-kernels")
+PARTS = ["full", "rate", "lora", "qlora", "sharded", "experts", "start"]
 
 # The shape of SmolLM2-135M.
 CONFIG = {
@@ -111,15 +112,13 @@ def peer_result(trainer: Trainer, ours: Training, equal_losses: int | None = Non
     return theirs
 
 
-def model_flops_per_token(layers: int, adapter_parameters: int | None) -> float:
+def model_flops_per_token(layers: int) -> float:
     """Forward and backward, with nothing recomputed, and causal attention at half of the square."""
     hidden = CONFIG["hidden_size"]
     key_width = hidden // CONFIG["num_attention_heads"] * CONFIG["num_key_value_heads"]
     layer = hidden * (2 * hidden + 2 * key_width + 3 * CONFIG["intermediate_size"])
     weights = layers * layer + hidden * CONFIG["vocab_size"]
-    trained = weights if adapter_parameters is None else adapter_parameters
-    frozen = 0 if adapter_parameters is None else weights
-    return 6 * (trained + layers * hidden * WIDTH) + 4 * frozen
+    return 6 * (weights + layers * hidden * WIDTH)
 
 
 class Benchmark:
@@ -144,11 +143,13 @@ class Benchmark:
         output = subprocess.check_output([*PEER, task, json.dumps(settings)], env=os.environ | threads)
         return dict(json.loads(output))
 
-    def braise(self, name: str, model: dict[str, Any], steps: int, ranks: int = 1) -> Trainer:
+    def braise(
+        self, name: str, model: dict[str, Any], steps: int, ranks: int = 1, precision: str = "fp32"
+    ) -> Trainer:
         """Each run has a results folder of its own, and so an empty cache."""
         results = self.folder / name
         recipe = {
-            "trainer": {"accelerator": "cpu", "precision": 32, "max_steps": steps, "devices": ranks},
+            "trainer": {"accelerator": "cpu", "precision": precision, "max_steps": steps, "devices": ranks},
             "model": model,
             "exp_manager": {
                 "checkpoint_callback_params": {"save_last": False},
@@ -162,7 +163,9 @@ class Benchmark:
             [command], self.threads(ranks), results / name / "metrics.jsonl", path.with_suffix(".log")
         )
 
-    def ours(self, name: str, peft_type: str | None = None, ranks: int = 1, **keys: Any) -> Trainer:
+    def ours(
+        self, name: str, peft_type: str | None = None, ranks: int = 1, precision: str = "fp32", **keys: Any
+    ) -> Trainer:
         model = {
             "hf_model_name_or_path": str(self.model),
             "max_context_width": WIDTH,
@@ -180,7 +183,7 @@ class Benchmark:
                 "alpha": ALPHA,
                 "dropout": self.options.dropout,
             }
-        return self.braise(name, model | keys, self.options.steps, ranks)
+        return self.braise(name, model | keys, self.options.steps, ranks, precision)
 
     def peer(self, name: str, lora: bool = False, ranks: int = 1, **loading: str) -> Trainer:
         metrics = self.folder / f"peer-{name}.jsonl"
@@ -200,7 +203,7 @@ class Benchmark:
 
     def compare(
         self, name: str, peer: str, speed: float, memory: float | None, ranks: int = 1
-    ) -> tuple[list[Figure], Training]:
+    ) -> list[Figure]:
         lora = name == "lora"
         trainers = self.ours(name, "lora" if lora else None, ranks), self.peer(name, lora, ranks)
         run_in_turns(*trainers)
@@ -214,25 +217,37 @@ class Benchmark:
             Figure(f"{name}: Braise, peak GB", ours.peak_bytes / 1e9),
             Figure(f"{name}: {peer}, peak GB", theirs.peak_bytes / 1e9),
             Figure(f"{name}: memory ratio", ours.peak_bytes / theirs.peak_bytes, at_most=memory),
-        ], ours
-
-    def share_of_best_product(self, name: str, ours: Training) -> list[Figure]:
-        best = self.ask_peer("mm-rate", {})["flops_per_second"]
-        adapters = ours.trainable_parameters if name == "lora" else None
-        rate = ours.tokens_per_second * model_flops_per_token(self.options.layers, adapters)
-        return [
-            Figure(f"{name}: model GFLOP/s", rate / 1e9),
-            Figure(f"{name}: best at::mm GFLOP/s", best / 1e9),
-            Figure(f"{name}: share of the at::mm rate (goal 0.9)", rate / best),
         ]
 
     def full(self) -> list[Figure]:
-        figures, ours = self.compare("full", "transformers", speed=1.3, memory=0.8)
-        return figures + self.share_of_best_product("full", ours)
+        return self.compare("full", "transformers", speed=1.3, memory=0.8)
 
     def lora(self) -> list[Figure]:
-        figures, ours = self.compare("lora", "peft", speed=1.7, memory=0.5)
-        return figures + self.share_of_best_product("lora", ours)
+        return self.compare("lora", "peft", speed=1.7, memory=0.5)
+
+    def share_of_large_product(self, precision: str, target: float) -> list[Figure]:
+        """Each library's rate is that of its best shape, taken in turns with the steps."""
+        trainer = self.ours(f"rate-{precision}", precision=precision)
+        products = self.folder / f"products-{precision}.jsonl"
+        command = [str(KERNELS), precision, str(products), str(self.options.steps)]
+        run_in_turns(trainer, Trainer([command], self.threads(1), products, products.with_suffix(".log")))
+        rate = our_result(trainer).tokens_per_second * model_flops_per_token(self.options.layers)
+        rounds = read_lines(products)[1:]
+        libraries = {name: statistics.median(line[name] for line in rounds) for name in rounds[0]}
+        return [
+            Figure(f"rate: {precision} step, model GFLOP/s", rate / 1e9),
+            *(
+                Figure(f"rate: {precision} product, {name}, GFLOP/s", of / 1e9)
+                for name, of in libraries.items()
+            ),
+            Figure(f"rate: {precision} share of the faster", rate / max(libraries.values()), at_least=target),
+        ]
+
+    def rate(self) -> list[Figure]:
+        if not KERNELS.exists():
+            sys.exit(f"{KERNELS} is missing; run scripts/build all benchmark-kernels")
+        figures = self.share_of_large_product("fp32", 0.85)
+        return figures + (self.share_of_large_product("bf16", 0.75) if cpu_has_bf16() else [])
 
     def qlora(self) -> list[Figure]:
         trainer = self.ours("qlora", "qlora_4bit")
@@ -247,7 +262,7 @@ class Benchmark:
         ]
 
     def sharded(self) -> list[Figure]:
-        return self.compare("sharded", "FSDP2", speed=1.2, memory=None, ranks=2)[0]
+        return self.compare("sharded", "FSDP2", speed=1.2, memory=None, ranks=2)
 
     def experts(self) -> list[Figure]:
         mixtral = Benchmark(self.folder / "experts", self.options)

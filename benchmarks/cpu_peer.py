@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import time
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -17,21 +16,6 @@ def save_model(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
     build: Any = transformers.AutoModelForCausalLM.from_config
     build(transformers.AutoConfig.for_model(**config)).save_pretrained(folder)
     return {"torch": torch.__version__, "transformers": transformers.__version__}
-
-
-def best_mm_rate() -> dict[str, Any]:
-    """The fastest single fp32 product, in FLOP/s, over large shapes and the three layouts of training."""
-    best = 0.0
-    for m, n, k in [(1024, 3072, 576), (1024, 576, 3072), (1024, 1024, 1024), (2048, 2048, 2048)] * 2:
-        a, b, out = torch.randn(m, k), torch.randn(k, n), torch.empty(m, n)
-        for left, right in [(a, b), (a, b.T.contiguous().T), (a.T.contiguous().T, b)]:
-            # Half a second each: an idle machine takes a while to reach its speed.
-            deadline = time.perf_counter() + 0.5
-            while time.perf_counter() < deadline:
-                began = time.perf_counter()
-                torch.mm(left, right, out=out)
-                best = max(best, 2 * m * n * k / (time.perf_counter() - began))
-    return {"flops_per_second": best}
 
 
 def shard(model: Any, settings: dict[str, Any]) -> None:
@@ -83,15 +67,13 @@ def train(settings: dict[str, Any]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("task", choices=["save-model", "mm-rate", "train"])
-    parser.add_argument("settings", type=json.loads, nargs="?")
+    parser.add_argument("task", choices=["save-model", "train"])
+    parser.add_argument("settings", type=json.loads)
     arguments = parser.parse_args()
     if arguments.task == "train":
         train(arguments.settings)
-    elif arguments.task == "save-model":
-        print(json.dumps(save_model(Path(arguments.settings["model"]), arguments.settings["config"])))
     else:
-        print(json.dumps(best_mm_rate()))
+        print(json.dumps(save_model(Path(arguments.settings["model"]), arguments.settings["config"])))
 
 
 if __name__ == "__main__":

@@ -1,102 +1,161 @@
-"""Tunes a chat model on GSM8K by each method, and with TRL's SFTTrainer. See docs/fine-tuning.md.
+"""Runs the README's fine-tuning command on GSM8K, in turns with TRL at its best. See docs/performance.md.
 
-The exit status is 1 unless each method lowers the held-out loss and `braise eval` agrees with transformers.
+The exit status is 1 unless the held-out loss falls, `braise eval` agrees with transformers, and the speed
+meets its target.
 """
 
 import argparse
 import json
+import os
 import sys
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import datasets
-import peft
 import torch
 import transformers
-import trl
-from programs import braise, read_lines
+from gsm8k_peer import load_tokenizer, turn
+from programs import BRAISE, braise, cpu_has_bf16, read_lines
+from turns import Trainer, run_in_turns
 
-METHODS = ["sft", "lora", "qlora"]
-ROW_LENGTH = 1024
-PROBE_EXAMPLES = 10
+PEER = [sys.executable, str(Path(__file__).with_name("gsm8k_peer.py"))]
+THREADS = len(os.sched_getaffinity(0))
+TARGET = 2.5 if cpu_has_bf16() else 1.9
+# They include loading and compiling, and are left out on both sides.
+WARM_UP_STEPS = 2
+PROBE_STEPS = WARM_UP_STEPS + 2
 
-# Each takes about one row's worth of examples a step, as Braise does. The fastest on a probe is compared.
-TRL_SETTINGS: dict[str, dict[str, Any]] = {
-    "one example at a time": {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 5},
-    "padded, grouped by length": {
-        "per_device_train_batch_size": 5,
-        "train_sampling_strategy": "group_by_length",
-    },
-    "packed": {"per_device_train_batch_size": 1, "packing": True},
-}
-
+Settings = dict[str, Any]
 Problems = list[dict[str, str]]
 
 
-def turn(role: str, content: str) -> list[dict[str, str]]:
-    return [{"role": role, "content": content}]
+def batches(rows: int, passes: int, **more: Any) -> Settings:
+    return {"per_device_train_batch_size": rows, "gradient_accumulation_steps": passes, **more}
 
 
-def load_tokenizer(model: str) -> Any:
-    # AutoTokenizer rebuilds some tokenizers from their class, and then departs from tokenizer.json.
-    return transformers.PreTrainedTokenizerFast.from_pretrained(model)
+# TRL's best is found a round at a time: the best so far meets each of a round's changes to it, in turns.
+# Every way of batching takes about 2,048 tokens a step, as the recipe does.
+FIRST: tuple[str, Settings] = ("packed", batches(1, 2, packing=True))
+ROUNDS: list[dict[str, Settings]] = [
+    {
+        "one example at a time": batches(1, 8, packing=False),
+        "padded, by length": batches(2, 4, packing=False, train_sampling_strategy="group_by_length"),
+    },
+    {"padding-free": batches(2, 4, packing=False, padding_free=True, max_length=None)},
+    # Without bf16 instructions PyTorch emulates them, many times slower.
+    {"bf16 autocast": {"bf16": True}, "bf16 weights": {"weights": "bfloat16"}} if cpu_has_bf16() else {},
+    {"torch.compile": {"compiled": True}},
+]
 
 
-def transformers_loss(model: Any, tokenizer: Any, problems: Problems) -> float:
+def tokens_per_second(trainer: Trainer) -> float:
+    tokens: list[int] = [line["tokens"] for line in read_lines(trainer.metrics)]
+    warm = WARM_UP_STEPS - 1
+    return (tokens[-1] - tokens[warm]) / (trainer.step_ends[-1] - trainer.step_ends[warm])
+
+
+def transformers_loss(name: str, tokenizer: Any, problems: Problems) -> float:
     """The mean over the answers' tokens and their terminators."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     total, count = 0.0, 0
     for problem in problems:
         question = turn("user", problem["question"])
         prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True)["input_ids"]
         ids = tokenizer.apply_chat_template(question + turn("assistant", problem["answer"]))["input_ids"]
         ids = ids[: ids.index(tokenizer.eos_token_id, len(prompt)) + 1]
-        labels = [-100] * len(prompt) + ids[len(prompt) :]
+        labels = torch.tensor([[-100] * len(prompt) + ids[len(prompt) :]])
         with torch.no_grad():
-            total += model(
-                torch.tensor([ids]), labels=torch.tensor([labels]), num_items_in_batch=1
-            ).loss.item()
+            total += model(torch.tensor([ids]), labels=labels, num_items_in_batch=1).loss.item()
         count += len(ids) - len(prompt)
     return total / count
 
 
-def load_model(model: str) -> Any:
-    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+@dataclass
+class Benchmark:
+    folder: Path
+    model: str
+    test: Problems
+    peers: int = 0
 
+    def command(self, method: str) -> list[str]:
+        """The README's, with results in our folder."""
+        return [
+            "run",
+            f"fine-tuning/{method}",
+            f"model.hf_model_name_or_path={self.model}",
+            f"model.data.train_dir={self.folder / 'train.jsonl'}",
+            f"base_results_dir={self.folder / 'results'}",
+            "trainer.accelerator=cpu",
+        ]
 
-def train_with_trl(
-    model: str, problems: Problems, folder: Path, settings: dict[str, Any]
-) -> tuple[Any, float]:
-    """The LoRA recipe's adapter and optimizer, in fp32 and without recompute. Also returns its seconds."""
-    rows = [
-        {"prompt": turn("user", row["question"]), "completion": turn("assistant", row["answer"])}
-        for row in problems
-    ]
-    config = trl.SFTConfig(
-        output_dir=str(folder / "trl"),
-        use_cpu=True,
-        bf16=False,
-        gradient_checkpointing=False,
-        optim="adamw_torch_fused",
-        learning_rate=4e-4,
-        lr_scheduler_type="cosine",
-        warmup_steps=3,
-        num_train_epochs=1,
-        max_length=ROW_LENGTH,
-        save_strategy="no",
-        report_to="none",
-        **settings,
-    )
-    trainer = trl.SFTTrainer(
-        load_model(model),
-        args=config,
-        train_dataset=datasets.Dataset.from_list(rows),
-        processing_class=load_tokenizer(model),
-        peft_config=peft.LoraConfig(r=32, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM"),
-    )
-    trainer.remove_callback(transformers.ProgressCallback)
-    seconds = trainer.train().metrics["train_runtime"]
-    return trainer.model.eval(), seconds
+    def ours(self, method: str) -> Trainer:
+        metrics = self.folder / "results" / method / "metrics.jsonl"
+        return Trainer(
+            [[str(BRAISE), *self.command(method)]], THREADS, metrics, self.folder / f"{method}.log"
+        )
+
+    def peer(self, settings: Settings, probe: bool) -> Trainer:
+        """With the adapter, optimizer, schedule and validation that the recipe gives Braise."""
+        files = braise(self.folder, *self.command("lora"), "run.name=described", "--dry-run")["files"]
+        ours = json.loads(next(self.folder / file for file in files if file.endswith("job.json")).read_text())
+        self.peers += 1
+        folder = self.folder / f"trl-{self.peers}"
+        folder.mkdir()
+        lora = ours["lora"]
+        job = {
+            "model": self.model,
+            "data": str(self.folder / "train.jsonl"),
+            "folder": str(folder),
+            "held_out_share": 0 if probe else ours["data"]["held_out_share"],
+            "lora": {"r": lora["rank"], "lora_alpha": lora["alpha"], "lora_dropout": lora["dropout"]},
+            "training": {
+                "learning_rate": ours["schedule"]["peak"],
+                "warmup_steps": ours["schedule"]["warmup_steps"],
+                "num_train_epochs": ours["max_epochs"],
+                "max_length": ours["data"]["row_length"],
+                "max_steps": PROBE_STEPS if probe else -1,
+            },
+            "settings": settings,
+        }
+        return Trainer([[*PEER, json.dumps(job)]], THREADS, folder / "metrics.jsonl", folder / "log")
+
+    def find_best_peer(self) -> Settings:
+        label, best = FIRST
+        for changes in filter(None, ROUNDS):
+            entrants = {label: best} | {
+                name if "packing" in change else f"{label}, {name}": change
+                if "packing" in change
+                else best | change
+                for name, change in changes.items()
+            }
+            trainers = {name: self.peer(settings, probe=True) for name, settings in entrants.items()}
+            run_in_turns(*trainers.values())
+            rates = {name: tokens_per_second(trainer) for name, trainer in trainers.items()}
+            print(
+                "TRL, tokens/s:", "; ".join(f"{name} {rate:.0f}" for name, rate in rates.items()), flush=True
+            )
+            label = max(rates, key=lambda name: rates[name])
+            best = entrants[label]
+        print(f"TRL's best is {label}: {json.dumps(best)}", flush=True)
+        return best
+
+    def report(self, label: str, trainer: Trainer) -> float:
+        """Returns the held-out loss of the model that the trainer wrote."""
+        loss = transformers_loss(
+            str(trainer.metrics.with_name("model")), load_tokenizer(self.model), self.test
+        )
+        print(
+            f"{label}: {tokens_per_second(trainer):.1f} tokens/s, {len(trainer.step_ends)} steps, "
+            f"{read_lines(trainer.metrics)[-1]['tokens']} tokens, {trainer.seconds:.0f} s in all, "
+            f"{trainer.peak_bytes() / 1e9:.2f} GB, held-out loss {loss:.5f}",
+            flush=True,
+        )
+        return loss
+
+    def eval_agrees(self, model: str, judged: float) -> bool:
+        words = ["--data", "test.jsonl", "--accelerator", "cpu", "--precision", "fp32"]
+        return abs(float(braise(self.folder, "eval", model, *words)["loss"]) - judged) <= 1e-4 * judged
 
 
 def main() -> None:
@@ -105,51 +164,35 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--train-examples", type=int, default=64)
     parser.add_argument("--test-examples", type=int, default=24)
-    parser.add_argument("--only", nargs="+", choices=[*METHODS, "trl"], default=[*METHODS, "trl"])
+    parser.add_argument("--only", nargs="+", choices=["sft", "lora", "qlora", "trl"], default=["lora", "trl"])
+    parser.add_argument("--trl", type=json.loads, help="TRL's settings, as an earlier search printed them")
     options = parser.parse_args()
     train = read_lines(options.data / "train.jsonl")[: options.train_examples]
     test = read_lines(options.data / "test.jsonl")[: options.test_examples]
-    tokenizer = load_tokenizer(options.model)
     faults = []
 
     with tempfile.TemporaryDirectory(prefix="braise-gsm8k-") as name:
-        folder = Path(name)
+        benchmark = Benchmark(Path(name), options.model, test)
         for file, problems in {"train.jsonl": train, "test.jsonl": test}.items():
-            (folder / file).write_text("".join(json.dumps(problem) + "\n" for problem in problems))
-
-        def held_out_loss(label: str, ours: str, theirs: str) -> float:
-            loss = float(braise(folder, "eval", ours, "--data", "test.jsonl", "--accelerator", "cpu")["loss"])
-            judged = transformers_loss(load_model(theirs), tokenizer, test)
-            print(f"{label}: held-out loss {loss:.5f}, by transformers {judged:.5f}", flush=True)
-            if not abs(loss - judged) <= 1e-4 * judged:
-                faults.append(f"{label}: eval disagrees with transformers")
-            return loss
-
-        before = held_out_loss("untuned", options.model, options.model)
-        for method in (method for method in METHODS if method in options.only):
-            overrides = [f"model.hf_model_name_or_path={options.model}", "model.data.train_dir=train.jsonl"]
-            overrides += ["trainer.max_epochs=1", "model.train_batch_size=1", "model.data.held_out_share=0"]
-            run = braise(folder, "run", f"fine-tuning/{method}", *overrides, "trainer.accelerator=cpu")
-            steps = read_lines(Path(run["run_dir"]) / "metrics.jsonl")
-            seconds = sum(step["step_seconds"] for step in steps)
-            peak = steps[-1]["peak_memory_bytes"] / 1e9
-            print(
-                f"{method}: {len(steps)} steps, {run['tokens']} tokens, {seconds:.1f} s, {peak:.2f} GB",
-                flush=True,
-            )
-            if not held_out_loss(method, run["run_dir"], run["model"]) < before:
-                faults.append(f"{method}: the held-out loss did not fall")
-
+            (benchmark.folder / file).write_text("".join(json.dumps(problem) + "\n" for problem in problems))
+        trainers = {method: benchmark.ours(method) for method in options.only if method != "trl"}
         if "trl" in options.only:
-            probes = {
-                label: train_with_trl(options.model, train[:PROBE_EXAMPLES], folder, settings)[1]
-                for label, settings in TRL_SETTINGS.items()
-            }
-            best = min(probes, key=lambda label: probes[label])
-            print(f"TRL {trl.__version__} on {PROBE_EXAMPLES} examples, in seconds: {probes}", flush=True)
-            model, seconds = train_with_trl(options.model, train, folder, TRL_SETTINGS[best])
-            loss = transformers_loss(model, tokenizer, test)
-            print(f"TRL LoRA, {best}: {seconds:.1f} s, held-out loss {loss:.5f}")
+            trainers["trl"] = benchmark.peer(options.trl or benchmark.find_best_peer(), probe=False)
+        run_in_turns(*trainers.values())
+
+        before = transformers_loss(options.model, load_tokenizer(options.model), test)
+        print(f"untuned: held-out loss {before:.5f}")
+        for method, trainer in trainers.items():
+            loss = benchmark.report(method, trainer)
+            if not loss < before:
+                faults.append(f"{method}: the held-out loss did not fall")
+            if method != "trl" and not benchmark.eval_agrees(str(trainer.metrics.with_name("model")), loss):
+                faults.append(f"{method}: eval disagrees with transformers")
+        if "lora" in trainers and "trl" in trainers:
+            ratio = tokens_per_second(trainers["lora"]) / tokens_per_second(trainers["trl"])
+            print(f"LoRA is {ratio:.2f} times as fast as TRL's; the target on this CPU is {TARGET}")
+            if not ratio >= TARGET:
+                faults.append("the speed misses its target")
     sys.exit("\n".join(faults) or None)
 
 

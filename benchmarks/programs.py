@@ -21,3 +21,7 @@ def braise(folder: Path, *words: str, **variables: str) -> Any:
 
 def read_lines(path: Path) -> list[Any]:
     return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def cpu_has_bf16() -> bool:
+    return "avx512_bf16" in Path("/proc/cpuinfo").read_text().split()
