@@ -25,6 +25,23 @@ Tensor Norm::backward_(const Tensor& gradient, const Normed& normed, const Tenso
                                        weight_.gradient(), bias_->gradient());
 }
 
+Normed Norm::forward_(const Tensor& x, const Tensor& branch, const Linear* reader) const {
+  if (reader == nullptr || bias_) return forward_(x, branch);
+  const Fp8Target output = reader->input_target(x.size(0), Fp8Layout::kPlain);
+  Normed normed = kernels_.rms_norm_to_fp8_(x, branch, weight_.value(), epsilon_, output);
+  normed.output = output.plain;
+  return normed;
+}
+
+Tensor Norm::backward_(const Tensor& gradient, const Normed& normed, const Tensor& residual_gradient,
+                       const Linear* reader) const {
+  if (reader == nullptr || bias_) return backward_(gradient, normed, residual_gradient);
+  const Fp8Target output = reader->input_target(gradient.size(0), Fp8Layout::kTransposed);
+  kernels_.rms_norm_backward_to_fp8_(gradient, normed, weight_.value(), residual_gradient, weight_.gradient(),
+                                     output);
+  return output.transposed;
+}
+
 Dropout::Dropout(const ModelContext& context, const std::string& place, double rate)
     : kernels_(context.placement.kernels),
       key_(random_key(context.job.seed, "dropout after " + place)),
@@ -63,10 +80,14 @@ void Gate::add_gradient(const Tensor& gradient, const Tensor& branch) const {
 
 Branch::Backward backward_to_input(const Linear& first, const Tensor& gradient, const Pass& pass,
                                    Tensors& saved) {
-  Linear::Backward backward = first.backward_input(gradient, pass, saved);
+  return backward_to_input(first, first.backward_input(gradient, pass, saved), pass);
+}
+
+Branch::Backward backward_to_input(const Linear& first, Linear::Backward backward, const Pass& pass) {
   Branch::Backward result{std::exchange(backward.input_gradient, {}), {}};
   if (first.is_trained()) {
     result.finish = [&first, &pass, backward](const Tensor& x) { first.backward_weights(backward, x, pass); };
+    if (first.takes_casts(pass)) result.cast_reader = &first;
   }
   return result;
 }
@@ -74,7 +95,9 @@ Branch::Backward backward_to_input(const Linear& first, const Tensor& gradient, 
 Tensor backward_to_residual(const Branch::Backward& backward, const Norm& norm, const Normed& normed,
                             const Tensor& residual_gradient, const Mesh& mesh) {
   Tensor result = mesh.sum_to_residual_(backward.input_gradient);
-  const Tensor input = norm.backward_(result, normed, residual_gradient);
+  // Tensor-parallel ranks may still have to gather the input's tokens.
+  const Tensor input = norm.backward_(result, normed, residual_gradient,
+                                      mesh.tensor.size() == 1 ? backward.cast_reader : nullptr);
   if (backward.finish) backward.finish(mesh.gather_tokens(input));
   return result;
 }

@@ -18,6 +18,12 @@ class Norm {
   Normed forward_(const Tensor& x, const Tensor& branch = {}) const;
   Tensor backward_(const Tensor& gradient, const Normed& normed, const Tensor& residual_gradient) const;
 
+  // The same, but the output is cast for `reader`, a layer that takes_casts(), if that is not null and this
+  // is an RMSNorm.
+  Normed forward_(const Tensor& x, const Tensor& branch, const Linear* reader) const;
+  Tensor backward_(const Tensor& gradient, const Normed& normed, const Tensor& residual_gradient,
+                   const Linear* reader) const;
+
  private:
   const Kernels& kernels_;
   Weight weight_;
@@ -72,9 +78,14 @@ class Branch {
   struct Backward {
     Tensor input_gradient;                      // The layer overwrites it before it calls `finish`.
     std::function<void(const Tensor&)> finish;  // Adds the gradients that need the input. Empty if none does.
+    const Linear* cast_reader = nullptr;  // Not null if `finish` also takes the input as cast for this layer.
   };
 
   virtual ~Branch() = default;
+
+  // The linear layer that alone reads the branch's input, if there is one. If it takes_casts(), so do
+  // forward() and recompute().
+  virtual const Linear* only_reader() const { return nullptr; }
 
   // Leaves `x` unchanged. The two branches of a layer share `saved`, so their names must differ.
   virtual Tensor forward(Tensor x, const Pass& pass, Tensors* saved) const = 0;
@@ -93,6 +104,8 @@ class Branch {
 // The backward of a branch's first linear layer, as the backward of the whole branch.
 Branch::Backward backward_to_input(const Linear& first, const Tensor& gradient, const Pass& pass,
                                    Tensors& saved);
+// The same once its backward_input() has run.
+Branch::Backward backward_to_input(const Linear& first, Linear::Backward backward, const Pass& pass);
 
 // Back through the norm before a branch, to the gradient of the residual stream before that. Finishes
 // `backward`.

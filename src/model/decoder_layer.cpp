@@ -30,14 +30,15 @@ void DecoderLayer::recompute(const Tensors& inputs, const Pass& pass, Tensors& s
 
 DecoderLayer::Middle DecoderLayer::forward_to_middle(const Tensor& x, const Pass& pass,
                                                      Tensors* saved) const {
-  Normed normed = attention_.norm.forward_(x);
+  const bool shared = residual_ == Residual::kParallelSharedNorm;
+  Normed normed = attention_.norm.forward_(x, {}, shared ? nullptr : cast_reader(attention_, pass));
   if (saved != nullptr) saved->insert({{"input", x}, {"attention_rms", normed.inverse_rms}});
   Tensor input = mesh_.gather_tokens(std::exchange(normed.output, {}));
-  const bool shared = residual_ == Residual::kParallelSharedNorm;
   Tensor attended = forward_half(attention_, shared ? input : std::exchange(input, {}), pass, saved);
   if (!shared) {
     normed = feed_forward_.norm.forward_(
-        x, residual_ == Residual::kSerial ? mesh_.sum_to_residual_(std::exchange(attended, {})) : Tensor());
+        x, residual_ == Residual::kSerial ? mesh_.sum_to_residual_(std::exchange(attended, {})) : Tensor(),
+        cast_reader(feed_forward_, pass));
     if (saved != nullptr) {
       (*saved)["mlp_rms"] = normed.inverse_rms;
       if (residual_ == Residual::kSerial) (*saved)["middle"] = normed.input;
@@ -63,6 +64,13 @@ Tensors DecoderLayer::backward(Tensors gradients, Tensors saved, const Pass& pas
   if (serial) gradient = middle_gradient;
   const Branch::Backward backward = backward_half(attention_, gradient, first.input, pass, saved);
   return {{"hidden", backward_to_residual(backward, attention_.norm, first, middle_gradient, mesh_)}};
+}
+
+// The layer for which the half's norm may cast its output, if any. Tensor-parallel ranks may still have to
+// gather the output's tokens.
+const Linear* DecoderLayer::cast_reader(const Half& half, const Pass& pass) const {
+  const Linear* reader = half.branch->only_reader();
+  return reader != nullptr && reader->takes_casts(pass) && mesh_.tensor.size() == 1 ? reader : nullptr;
 }
 
 Tensor DecoderLayer::forward_half(const Half& half, Tensor input, const Pass& pass, Tensors* saved) {

@@ -33,6 +33,7 @@ class DecoderLayer : public Block {
   };
 
   Middle forward_to_middle(const Tensor& x, const Pass& pass, Tensors* saved) const;
+  const Linear* cast_reader(const Half& half, const Pass& pass) const;
   static Tensor forward_half(const Half& half, Tensor input, const Pass& pass, Tensors* saved);
   Branch::Backward backward_half(const Half& half, const Tensor& gradient, const Tensor& stream,
                                  const Pass& pass, Tensors& saved) const;

@@ -10,13 +10,15 @@ class FeedForward : public Branch {
  public:
   FeedForward(const Unit& unit, const ModelContext& context, Activation activation);
 
+  const Linear* only_reader() const override { return &up_; }
   Tensor forward(Tensor x, const Pass& pass, Tensors* saved) const override;
   void recompute(Tensor x, const Pass& pass, Tensors& saved) const override;
   Backward backward(Tensor gradient, const std::function<Tensor()>& input, const Pass& pass,
                     Tensors& saved) const override;
 
  private:
-  Tensor activated(const Tensor& widest) const;
+  Tensor activated(const Tensor& widest, const Pass& pass) const;
+  Linear::Backward backward_in_fp8(Tensor gradient, Tensor widest, const Pass& pass, Tensors& saved) const;
 
   const Kernels& kernels_;
   Activation activation_;

@@ -14,12 +14,24 @@ constexpr double kGradientHeadroom = 16;
 // Keeps the scale of a tensor of zeros finite.
 constexpr double kSmallestAmax = 1e-20;
 
-Tensor empty_as(const Tensor& x, at::ScalarType format) {
-  return at::empty(x.sizes(), x.options().dtype(format));
+Tensor empty_cast(const Placement& placement, at::IntArrayRef sizes, at::ScalarType format,
+                  Fp8Layout layout) {
+  const bool plain = layout == Fp8Layout::kPlain;
+  return at::empty({sizes[plain ? 0 : 1], sizes[plain ? 1 : 0]}, placement.options(format));
 }
 
-Tensor empty_transposed(const Tensor& x, at::ScalarType format) {
-  return at::empty({x.size(1), x.size(0)}, x.options().dtype(format));
+Fp8Target single_target(const Placement& placement, const Fp8Scaling& scaling, int64_t layer,
+                        at::IntArrayRef sizes, Fp8Scaling::Operand operand, Fp8Layout layout) {
+  const at::ScalarType format = operand == Fp8Scaling::kInput ? at::kFloat8_e4m3fn : at::kFloat8_e5m2;
+  const Tensor cast = empty_cast(placement, sizes, format, layout);
+  return layout == Fp8Layout::kPlain ? scaling.target(cast, {}, layer, operand)
+                                     : scaling.target({}, cast, layer, operand);
+}
+
+// Returns the plain cast if there is one, or else the transposed.
+Tensor cast_(const Kernels& kernels, const Fp8Target& target, const Tensor& values) {
+  kernels.fp8_cast_(target.plain, target.transposed, values, target.scale, target.amax);
+  return target.plain.defined() ? target.plain : target.transposed;
 }
 
 // An expert is given any number of rows, and a cast takes a positive multiple of 16.
@@ -29,23 +41,21 @@ Tensor with_zero_rows(const Tensor& x) {
   return missing == 0 ? x : at::constant_pad_nd(x, {0, 0, 0, missing});
 }
 
-Tensor padded_cast(const Fp8Scaling& scaling, int64_t layer, const Tensor& values,
-                   Fp8Scaling::Operand operand, bool transposed) {
-  const at::ScalarType format = operand == Fp8Scaling::kInput ? at::kFloat8_e4m3fn : at::kFloat8_e5m2;
+Tensor padded_cast(const Placement& placement, const Fp8Scaling& scaling, int64_t layer, const Tensor& values,
+                   Fp8Scaling::Operand operand, Fp8Layout layout) {
   const Tensor padded = with_zero_rows(values);
-  Tensor cast = transposed ? empty_transposed(padded, format) : empty_as(padded, format);
-  scaling.cast_(transposed ? Tensor() : cast, transposed ? cast : Tensor(), padded, layer, operand);
-  return cast;
+  return cast_(placement.kernels, single_target(placement, scaling, layer, padded.sizes(), operand, layout),
+               padded);
 }
 
 void multiply_groups_(const Kernels& kernels, const Tensor& out, const Tensor& cast,
                       const std::vector<Tensor>& weights, const Tensor& unscale, const Tensor& weight_unscale,
-                      const RowGroups& groups) {
+                      const RowGroups& groups, bool accumulate) {
   for (int64_t group = 0; group < groups.count(); ++group) {
     const Tensor rows = groups.rows_of(cast, group);
     if (rows.size(0) == 0) continue;
     kernels.fp8_matmul_(groups.rows_of(out, group), rows, weights[group], unscale, weight_unscale,
-                        /*accumulate=*/false);
+                        accumulate);
   }
 }
 
@@ -59,60 +69,73 @@ bool Fp8Products::is_active() const {
 }
 
 void Fp8Products::observe_input(const Tensor& x) const {
-  scaling_.cast_({}, {}, with_zero_rows(x), index_, Fp8Scaling::kInput);
+  cast_(placement_.kernels, scaling_.target({}, {}, index_, Fp8Scaling::kInput), with_zero_rows(x));
 }
 
 void Fp8Products::observe_gradient(const Tensor& gradient) const {
-  scaling_.cast_({}, {}, with_zero_rows(gradient), index_, Fp8Scaling::kGradient);
+  cast_(placement_.kernels, scaling_.target({}, {}, index_, Fp8Scaling::kGradient), with_zero_rows(gradient));
 }
 
-void Fp8Products::forward_(const Tensor& out, const Tensor& x) {
-  cast_weight();
-  const Tensor cast = empty_as(x, at::kFloat8_e4m3fn);
-  scaling_.cast_(cast, {}, x, index_, Fp8Scaling::kInput);
-  placement_.kernels.fp8_matmul_(out, cast, plain_weight_, scaling_.unscale(index_, Fp8Scaling::kInput),
-                                 weight_unscale_, /*accumulate=*/false);
-  drop_transient_casts();
+Fp8Target Fp8Products::input_target(int64_t tokens, Fp8Layout layout) const {
+  return single_target(placement_, scaling_, index_, {tokens, weight_.shape()[1]}, Fp8Scaling::kInput,
+                       layout);
 }
 
-Tensor Fp8Products::backward_input_(const Tensor& input_gradient, const Tensor& gradient) {
-  cast_weight();
-  const Tensor cast = empty_as(gradient, at::kFloat8_e5m2);
-  Tensor transposed = weight_.gradient().defined() ? empty_transposed(gradient, at::kFloat8_e5m2) : Tensor();
-  scaling_.cast_(cast, transposed, gradient, index_, Fp8Scaling::kGradient);
-  placement_.kernels.fp8_matmul_(input_gradient, cast, transposed_weight_,
+Fp8Target Fp8Products::gradient_target(int64_t tokens) const {
+  const auto empty = [&](Fp8Layout layout) {
+    return empty_cast(placement_, {tokens, weight_.shape()[0]}, at::kFloat8_e5m2, layout);
+  };
+  return scaling_.target(empty(Fp8Layout::kPlain),
+                         weight_.gradient().defined() ? empty(Fp8Layout::kTransposed) : Tensor(), index_,
+                         Fp8Scaling::kGradient);
+}
+
+Fp8Target Fp8Products::cast_gradient(const Tensor& gradient) const {
+  Fp8Target target = gradient_target(gradient.size(0));
+  cast_(placement_.kernels, target, gradient);
+  return target;
+}
+
+Tensor Fp8Products::cast_input(const Tensor& x, Fp8Layout layout) const {
+  if (x.scalar_type() == at::kFloat8_e4m3fn) return x;
+  return cast_(placement_.kernels, input_target(x.size(0), layout), x);
+}
+
+void Fp8Products::forward_(const Tensor& out, const Tensor& x, bool accumulate) {
+  const Tensor weight = cast_weight(Fp8Layout::kPlain);
+  placement_.kernels.fp8_matmul_(out, cast_input(x, Fp8Layout::kPlain), weight,
+                                 scaling_.unscale(index_, Fp8Scaling::kInput), weight_unscale_, accumulate);
+}
+
+void Fp8Products::backward_input_(const Tensor& input_gradient, const Fp8Target& gradient, bool accumulate) {
+  const Tensor weight = cast_weight(Fp8Layout::kTransposed);
+  placement_.kernels.fp8_matmul_(input_gradient, gradient.plain, weight,
                                  scaling_.unscale(index_, Fp8Scaling::kGradient), weight_unscale_,
-                                 /*accumulate=*/false);
-  drop_transient_casts();
-  return transposed;
+                                 accumulate);
 }
 
 void Fp8Products::backward_weight(const Tensor& transposed_gradient, const Tensor& x) const {
-  const Tensor cast = empty_transposed(x, at::kFloat8_e4m3fn);
-  scaling_.cast_({}, cast, x, index_, Fp8Scaling::kInput);
-  placement_.kernels.fp8_matmul_(weight_.gradient(), transposed_gradient, cast,
+  placement_.kernels.fp8_matmul_(weight_.gradient(), transposed_gradient,
+                                 cast_input(x, Fp8Layout::kTransposed),
                                  scaling_.unscale(index_, Fp8Scaling::kGradient),
                                  scaling_.unscale(index_, Fp8Scaling::kInput), /*accumulate=*/true);
 }
 
-void Fp8Products::forward_(const Tensor& out, const Tensor& x, const RowGroups& groups) {
-  cast_weight();
+void Fp8Products::forward_(const Tensor& out, const Tensor& x, const RowGroups& groups, bool accumulate) {
+  const std::vector<Tensor> weights = cast_weight(Fp8Layout::kPlain).chunk(groups.count(), 0);
   multiply_groups_(placement_.kernels, out,
-                   padded_cast(scaling_, index_, x, Fp8Scaling::kInput, /*transposed=*/false),
-                   plain_weight_.chunk(groups.count(), 0), scaling_.unscale(index_, Fp8Scaling::kInput),
-                   weight_unscale_, groups);
-  drop_transient_casts();
+                   padded_cast(placement_, scaling_, index_, x, Fp8Scaling::kInput, Fp8Layout::kPlain),
+                   weights, scaling_.unscale(index_, Fp8Scaling::kInput), weight_unscale_, groups,
+                   accumulate);
 }
 
 void Fp8Products::backward_input_(const Tensor& input_gradient, const Tensor& gradient,
-                                  const RowGroups& groups) {
-  cast_weight();
-  multiply_groups_(placement_.kernels, input_gradient,
-                   padded_cast(scaling_, index_, gradient, Fp8Scaling::kGradient,
-                               /*transposed=*/false),
-                   transposed_weight_.chunk(groups.count(), 1),
-                   scaling_.unscale(index_, Fp8Scaling::kGradient), weight_unscale_, groups);
-  drop_transient_casts();
+                                  const RowGroups& groups, bool accumulate) {
+  const std::vector<Tensor> weights = cast_weight(Fp8Layout::kTransposed).chunk(groups.count(), 1);
+  multiply_groups_(
+      placement_.kernels, input_gradient,
+      padded_cast(placement_, scaling_, index_, gradient, Fp8Scaling::kGradient, Fp8Layout::kPlain), weights,
+      scaling_.unscale(index_, Fp8Scaling::kGradient), weight_unscale_, groups, accumulate);
 }
 
 void Fp8Products::backward_weight(const Tensor& gradient, const Tensor& x, const RowGroups& groups) const {
@@ -120,8 +143,8 @@ void Fp8Products::backward_weight(const Tensor& gradient, const Tensor& x, const
   for (int64_t group = 0; group < groups.count(); ++group) {
     if (groups.rows_of(x, group).size(0) == 0) continue;
     const auto transposed = [&](const Tensor& values, Fp8Scaling::Operand operand) {
-      return padded_cast(scaling_, index_, groups.rows_of(values, group), operand,
-                         /*transposed=*/true);
+      return padded_cast(placement_, scaling_, index_, groups.rows_of(values, group), operand,
+                         Fp8Layout::kTransposed);
     };
     placement_.kernels.fp8_matmul_(gradients[group], transposed(gradient, Fp8Scaling::kGradient),
                                    transposed(x, Fp8Scaling::kInput),
@@ -135,8 +158,12 @@ void Fp8Products::weight_changed() {
     plain_weight_ = transposed_weight_ = weight_unscale_ = Tensor();
 }
 
-void Fp8Products::cast_weight() {
-  if (plain_weight_.defined()) return;
+// Keeping a cast of a sharded or NF4 weight would take back the memory that it saves, so each product makes
+// the one that it needs. Otherwise a trained weight keeps both until it changes. A frozen one keeps the plain
+// cast alone, since there the weights are most of the memory.
+Tensor Fp8Products::cast_weight(Fp8Layout layout) {
+  const bool wants_plain = layout == Fp8Layout::kPlain;
+  if (const Tensor& kept = wants_plain ? plain_weight_ : transposed_weight_; kept.defined()) return kept;
   const Tensor value = weight_.value();
   const Tensor amax = at::zeros({1}, placement_.options(at::kFloat));
   if (!weight_unscale_.defined()) {
@@ -145,14 +172,17 @@ void Fp8Products::cast_weight() {
     if (weight_.info().experts > 0) placement_.mesh.expert.all_reduce_(amax, Reduction::kMax);
     weight_unscale_ = amax.clamp_min(kSmallestAmax) / kE4m3Max;
   }
-  plain_weight_ = empty_as(value, at::kFloat8_e4m3fn);
-  transposed_weight_ = empty_transposed(value, at::kFloat8_e4m3fn);
-  placement_.kernels.fp8_cast_(plain_weight_, transposed_weight_, value, weight_unscale_.reciprocal(), amax);
-}
-
-// Keeping the casts of a sharded or NF4 weight would take back the memory that it saves.
-void Fp8Products::drop_transient_casts() {
-  if (!weight_.is_resident()) plain_weight_ = transposed_weight_ = Tensor();
+  const bool keeps_both = weight_.is_resident() && weight_.info().storage == Storage::kTrainable;
+  const auto empty = [&](Fp8Layout of) {
+    return of == layout || keeps_both ? empty_cast(placement_, value.sizes(), at::kFloat8_e4m3fn, of)
+                                      : Tensor();
+  };
+  const Fp8Target target{empty(Fp8Layout::kPlain), empty(Fp8Layout::kTransposed),
+                         weight_unscale_.reciprocal(), amax};
+  cast_(placement_.kernels, target, value);
+  if (weight_.is_resident() && target.plain.defined()) plain_weight_ = target.plain;
+  if (keeps_both) transposed_weight_ = target.transposed;
+  return wants_plain ? target.plain : target.transposed;
 }
 
 Fp8Scaling::Fp8Scaling(const Fp8Spec& spec, const Placement& placement, int64_t layers)
@@ -172,11 +202,9 @@ Fp8Products& Fp8Scaling::add_layer(Weight weight) {
   return layers_.emplace_back(std::move(weight), placement_, *this, static_cast<int64_t>(layers_.size()));
 }
 
-void Fp8Scaling::cast_(const Tensor& plain, const Tensor& transposed, const Tensor& values, int64_t layer,
-                       Operand operand) const {
+Fp8Target Fp8Scaling::target(Tensor plain, Tensor transposed, int64_t layer, Operand operand) const {
   const int64_t place = layer * kOperands + operand;
-  placement_.kernels.fp8_cast_(plain, transposed, values, scale_.narrow(0, place, 1),
-                               amax_.narrow(0, place, 1));
+  return {std::move(plain), std::move(transposed), scale_.narrow(0, place, 1), amax_.narrow(0, place, 1)};
 }
 
 void Fp8Scaling::begin_step(double gradient_scale) {

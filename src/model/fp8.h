@@ -10,6 +10,9 @@ namespace braise {
 
 class Fp8Scaling;
 
+// An FP8 product sums along the rows of both its operands, so each operand is needed in two layouts.
+enum class Fp8Layout { kPlain, kTransposed };
+
 // The three products of one linear layer in FP8: E4M3 inputs and weights, E5M2 gradients.
 //
 // Inputs and gradients use delayed scaling: their scales come from earlier steps, so they do not depend on
@@ -24,28 +27,36 @@ class Fp8Products {
   void observe_input(const Tensor& x) const;
   void observe_gradient(const Tensor& gradient) const;
 
-  void forward_(const Tensor& out, const Tensor& x);
-  // Returns the gradient, cast and transposed for backward_weight(), unless the weight is frozen.
-  Tensor backward_input_(const Tensor& input_gradient, const Tensor& gradient);
+  // Empty targets with this layer's scales. That of a gradient has `transposed` only if the weight is
+  // trained.
+  Fp8Target input_target(int64_t tokens, Fp8Layout layout) const;
+  Fp8Target gradient_target(int64_t tokens) const;
+  Fp8Target cast_gradient(const Tensor& gradient) const;
+
+  // x may come from an input_target(): plain for forward_(), and transposed for backward_weight().
+  void forward_(const Tensor& out, const Tensor& x, bool accumulate);
+  void backward_input_(const Tensor& input_gradient, const Fp8Target& gradient, bool accumulate);
   void backward_weight(const Tensor& transposed_gradient, const Tensor& x) const;
 
   // The same for a stack of experts' weights, each with its own group of rows. These wait for the device.
-  void forward_(const Tensor& out, const Tensor& x, const RowGroups& groups);
-  void backward_input_(const Tensor& input_gradient, const Tensor& gradient, const RowGroups& groups);
+  void forward_(const Tensor& out, const Tensor& x, const RowGroups& groups, bool accumulate);
+  void backward_input_(const Tensor& input_gradient, const Tensor& gradient, const RowGroups& groups,
+                       bool accumulate);
   void backward_weight(const Tensor& gradient, const Tensor& x, const RowGroups& groups) const;
 
   const std::string& name() const { return weight_.name(); }
   void weight_changed();
 
  private:
-  void cast_weight();
-  void drop_transient_casts();
+  Tensor cast_input(const Tensor& x, Fp8Layout layout) const;
+  Tensor cast_weight(Fp8Layout layout);
 
   Weight weight_;
   Placement placement_;
   const Fp8Scaling& scaling_;
   int64_t index_;
-  Tensor plain_weight_, transposed_weight_, weight_unscale_;
+  Tensor plain_weight_, transposed_weight_;  // Those that are kept between products.
+  Tensor weight_unscale_;
 };
 
 // The abs-max history and scales of all linear layers, in a few tensors so that a step updates them at once.
@@ -71,9 +82,8 @@ class Fp8Scaling {
   void histories_loaded() { has_history_ = true; }
 
   bool has_history() const { return has_history_; }
-  // Kernels::fp8_cast_() with the operand's scale. It notes the abs-max, even if neither output is defined.
-  void cast_(const Tensor& plain, const Tensor& transposed, const Tensor& values, int64_t layer,
-             Operand operand) const;
+  // The two outputs with the operand's scale. A cast notes the abs-max, even if neither is defined.
+  Fp8Target target(Tensor plain, Tensor transposed, int64_t layer, Operand operand) const;
   Tensor unscale(int64_t layer, Operand operand) const {
     return unscale_.narrow(0, layer * kOperands + operand, 1);
   }

@@ -43,26 +43,30 @@ class Linear {
   Backward backward_input(const Tensor& gradient, const Pass& pass, Tensors& saved) const;
   void backward_weights(const Backward& backward, const Tensor& x, const Pass& pass) const;
 
+  // Whether only FP8 products read x and the gradient of y in this pass. Whatever makes them may then cast
+  // them itself, to these targets: forward() takes `plain` for x, and backward_weights() `transposed`.
+  bool takes_casts(const Pass& pass) const {
+    return uses_fp8(pass) && pass.routed == nullptr && !a_ && !bias_;
+  }
+  Fp8Target input_target(int64_t tokens, Fp8Layout layout) const {
+    return fp8_->input_target(tokens, layout);
+  }
+  Fp8Target gradient_target(int64_t tokens) const { return fp8_->gradient_target(tokens); }
+  Backward backward_input(const Fp8Target& gradient) const;
+
  private:
-  // LoRA on one of the stacked Hugging Face tensors: adapter i owns rows [i * rank, (i + 1) * rank) of the
-  // stacked A.
+  // LoRA on one of the stacked Hugging Face tensors.
   struct Adapter {
     Weight b;
     int64_t first_output;
-    int64_t outputs;
     uint64_t dropout_key;
   };
 
   bool uses_fp8(const Pass& pass) const { return fp8_ != nullptr && pass.training && fp8_->is_active(); }
-  bool drops(const Pass& pass) const { return pass.training && dropout_ > 0; }
-  Tensor rank_slice(const Tensor& tensor, int64_t axis, size_t adapter) const;
-  Tensor dropped(const Tensor& x, size_t adapter, const Pass& pass) const;
-  Tensor project_low(const Tensor& x, const Pass& pass) const;
-  void add_adapters_(const Tensor& y, const Tensor& low, const Pass& pass) const;
-  Tensor backward_adapters_(const Tensor& input_gradient, const Tensor& gradient, const Tensor& low,
-                            const Pass& pass) const;
+  Lora lora(const Pass& pass, bool with_gradients) const;
 
   const Kernels& kernels_;
+  at::TensorOptions options_;
   std::string role_;
   Weight weight_;
   // Where tensor parallelism divides the inputs, y is a partial sum, and only the first rank has a bias here.
@@ -70,7 +74,6 @@ class Linear {
   Fp8Products* fp8_ = nullptr;
   std::optional<Weight> a_;
   std::vector<Adapter> adapters_;
-  int64_t rank_ = 0;
   double adapter_scale_ = 0;
   double dropout_ = 0;
   int64_t first_input_ = 0;  // Where this tensor-parallel rank's columns of x start.
