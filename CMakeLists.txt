@@ -9,11 +9,11 @@ include(cmake/Dependencies.cmake)
 include(cmake/Libraries.cmake)
 
 # Each folder is a target, so the linker enforces the layering in docs/architecture.md.
-foreach(folder base job image formats kernels parallel model train)
+foreach(folder base job plan image formats kernels parallel model train)
   add_subdirectory(src/${folder})
 endforeach()
 if(NOT BRAISE_ENGINE_ONLY)
-  foreach(folder recipe plan text data agent storage launch report cli)
+  foreach(folder recipe text data agent storage launch report cli)
     add_subdirectory(src/${folder})
   endforeach()
 endif()

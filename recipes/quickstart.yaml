@@ -21,7 +21,6 @@ model:
   max_context_width: 128
   train_batch_size: 8
   val_batch_size: 8
-  activation_checkpointing: false
   optim:
     lr: 3e-3
     betas: [0.9, 0.95]

@@ -9,7 +9,6 @@ model:
   do_finetune: true
   max_context_width: 1024
   train_batch_size: 2
-  activation_checkpointing: selective
   optim:
     lr: 2e-5
     weight_decay: 0.0

@@ -10,7 +10,6 @@ model:
   max_context_width: 2048
   train_batch_size: 2
   global_batch_size: 32
-  activation_checkpointing: selective
   optim:
     lr: 6e-4
     weight_decay: 0.1

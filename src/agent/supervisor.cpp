@@ -11,6 +11,7 @@
 
 #include "agent/node.h"
 #include "base/error.h"
+#include "base/strings.h"
 #include "base/terminal.h"
 
 namespace braise {
@@ -23,6 +24,10 @@ constexpr size_t kLastLinesShown = 12;
 constexpr auto kSameRequest = std::chrono::milliseconds(100);
 // How long the rank that caused a failure has to say so and exit, once another has noticed.
 constexpr auto kTimeToExplain = std::chrono::seconds(5);
+
+// Set once automatic recompute has proved too little. An agent runs one job, so this lasts through the
+// attempts that follow. One node's ranks are enough to tell all the others.
+bool recompute_all = false;
 
 // How many processes the kernel has killed for lack of memory, also within a cgroup's limit.
 int64_t count_memory_kills() {
@@ -121,6 +126,16 @@ void Supervisor::Rank::write_log(const std::string& line) {
   }
 }
 
+// Not every limit reports its kills, and libraries have their own words for a failed allocation.
+bool Supervisor::Rank::may_have_lacked_memory() const {
+  if (end && end->kind == Kind::kKilled && end->number == SIGKILL) return true;
+  const std::string words =
+      lower_case(error.empty() ? fmt::format("{}", fmt::join(last_lines, "\n")) : error);
+  return std::ranges::any_of(
+      std::array{"out of memory", "allocate memory", "alloc_failed", "allocation_failed", "bad_alloc"},
+      [&](const char* sign) { return words.find(sign) != std::string::npos; });
+}
+
 Supervisor::Supervisor(Supervision supervision, StopRequests& stop)
     : supervision_(std::move(supervision)), stop_(stop), ranks_(supervision_.processes.size()) {
   memory_kills_.fill(count_memory_kills());
@@ -128,6 +143,7 @@ Supervisor::Supervisor(Supervision supervision, StopRequests& stop)
     ranks_[index].state.rank = supervision_.first_rank + static_cast<int64_t>(index);
     if (!supervision_.logs.empty())
       ranks_[index].log = std::make_unique<AppendFile>(supervision_.logs[index]);
+    if (recompute_all) supervision_.processes[index].environment["BRAISE_RECOMPUTE_ALL"] = "1";
     processes_.start(supervision_.processes[index]);
     if (!supervision_.is_engine) guards_.emplace_back(processes_.id(index));
   }
@@ -203,6 +219,8 @@ void Supervisor::on_line(const Notice& notice) {
     rank.lost_a_peer = event.value("secondary", false);
     rank.would_repeat = event.value("repeats", false);
     on_failure(notice.child);
+  } else if (kind == "recompute") {
+    rank.could_recompute_more = event.value("full", 0) < event.value("layers", 0);
   } else if (kind == "warning") {
     print_warning(event.value("message", ""));
   } else if (kind == "note") {
@@ -260,6 +278,11 @@ std::optional<Fault> Supervisor::fault() {
     fault.kind = Fault::Kind::kBadInput;
   } else if (rank.lost_a_peer) {
     fault.kind = Fault::Kind::kSecondary;
+  } else if (rank.may_have_lacked_memory() && !recompute_all &&
+             std::ranges::any_of(ranks_, &Rank::could_recompute_more)) {
+    recompute_all = true;
+    fault.cause = fault.cause.substr(0, fault.cause.find(". ")) +
+                  ". A restart recomputes every layer, as model.activation_checkpointing=true does";
   } else if (rank.would_repeat) {
     fault.kind = Fault::Kind::kLasting;
   }

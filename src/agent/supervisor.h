@@ -94,13 +94,15 @@ class Supervisor {
 
   struct Rank {
     void write_log(const std::string& line);
+    bool may_have_lacked_memory() const;
 
     std::unique_ptr<AppendFile> log;
     std::deque<std::string> last_lines;  // That were not events.
     std::string error;
     bool lost_a_peer = false;
     bool would_repeat = false;
-    bool was_dead = false;  // At the last pulse.
+    bool could_recompute_more = false;  // Under automatic recompute.
+    bool was_dead = false;              // At the last pulse.
     int64_t progress = -1;
     RankState state;
     std::optional<Notice> end;

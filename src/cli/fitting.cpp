@@ -89,7 +89,7 @@ void check_job_fits(const LoadedJob& loaded) {
   if (!machine) return;
   Job thrifty = job;
   thrifty.checkpoint.in_background = false;  // The engine gives up that copy if there is no room for it.
-  const Memory memory = predict_memory(thrifty, *machine);
+  const Memory memory = predict(thrifty, *machine).memory;
   if (memory.total() <= machine->memory_bytes) return;
   const std::optional<Candidate> fewest = fit_on_fewest_nodes(thrifty, *machine);
   refuse(
@@ -138,9 +138,6 @@ std::vector<std::string> overrides_for(const Candidate& candidate, const LoadedJ
   const auto set = [&](const char* key, const auto& value, const auto& present) {
     if (value != present) words.push_back(fmt::format("{}={}", key, value));
   };
-  const auto recompute = [](Recompute mode) {
-    return std::string(mode == Recompute::kFull ? "true" : mode == Recompute::kNone ? "false" : "selective");
-  };
   const auto spread = [](const ParallelSpec& ranks) {
     return std::tuple(ranks.data(), ranks.context, ranks.shard_degree, ranks.sharded);
   };
@@ -159,7 +156,7 @@ std::vector<std::string> overrides_for(const Candidate& candidate, const LoadedJ
       words.emplace_back("model.distributed_optimizer=true");
   }
   set("model.train_batch_size", candidate.micro_rows, job.batch.micro_rows);
-  set("model.activation_checkpointing", recompute(candidate.recompute), recompute(job.compute.recompute));
+  if (job.compute.recompute != Recompute::kAuto) words.emplace_back("model.activation_checkpointing=auto");
   set("model.offload_activations", candidate.offload, job.compute.offload_activations);
   return words;
 }

@@ -75,9 +75,9 @@ class Plan {
         machine_(machine_to_plan_for(loaded)),
         price_(hourly_price),
         holdings_(measure_holdings(job_)),
-        layer_(layer_memory(job_, value_bytes(job_, machine_))),
-        memory_(predict_memory(job_, machine_, holdings_, layer_)),
-        time_(estimate_step(job_, machine_, holdings_, layer_, StepFlops(job_))),
+        layer_(layer_memory(job_, value_bytes(job_, machine_), machine_.accelerated)),
+        predicted_(predict(job_, machine_, holdings_, layer_)),
+        time_(estimate_step(job_, machine_, holdings_, layer_, StepFlops(job_), predicted_.recompute)),
         parameters_(count_parameters(describe_model(job_.model.architecture, job_.lora))),
         assumptions_(speed_assumptions(machine_)) {
     if (!fits()) fewest_ = fit_on_fewest_nodes(job_, machine_);
@@ -106,7 +106,8 @@ class Plan {
         {"tokens_per_step", job_.batch.global_rows * job_.data.row_length},
         {"hardware", machine_.name},
         {"device_memory_bytes", whole(machine_.memory_bytes)},
-        {"memory_bytes", memory_json(memory_)},
+        {"memory_bytes", memory_json(predicted_.memory)},
+        {"recompute", predicted_.recompute},
         {"fits", fits()},
         {"fewest_nodes",
          fewest_ ? Json{{"nodes", fewest_->layout.nodes}, {"overrides", overrides(*fewest_)}} : Json()},
@@ -125,7 +126,7 @@ class Plan {
   }
 
   std::string text() const {
-    std::string text = arithmetic_text() + "\nMemory of the fullest rank\n" + memory_table(memory_);
+    std::string text = arithmetic_text() + "\nMemory of the fullest rank\n" + memory_table(predicted_.memory);
     text += fmt::format("  It {} the {} that a rank has.\n", fits() ? "fits in" : "DOES NOT FIT in",
                         gigabytes(machine_.memory_bytes));
     if (!fits()) text += "  " + advise_nodes(fewest_, fewest_ ? overrides(*fewest_) : Words()) + "\n";
@@ -138,7 +139,7 @@ class Plan {
   }
 
  private:
-  bool fits() const { return memory_.total() <= machine_.memory_bytes; }
+  bool fits() const { return predicted_.memory.total() <= machine_.memory_bytes; }
 
   Words overrides(const Candidate& candidate) const {
     Words words = overrides_for(candidate, loaded_);
@@ -165,6 +166,9 @@ class Plan {
                         format_count(job_.batch.global_rows), format_count(job_.data.row_length),
                         format_count(job_.batch.global_rows * job_.data.row_length), work.micro_batches,
                         work.micro_batches == 1 ? "" : "es", work.micro_rows);
+    text += fmt::format("  recompute     {}{}{}\n", describe(predicted_.recompute, job_.model.architecture),
+                        layout.pipeline > 1 ? " on the fullest stage" : "",
+                        job_.compute.recompute == Recompute::kAuto ? ", if all its memory is free" : "");
     return text + fmt::format("  a checkpoint  {}\n", gigabytes(checkpoint_bytes(job_)));
   }
 
@@ -207,7 +211,7 @@ class Plan {
   double price_;
   Holdings holdings_;
   LayerMemory layer_;
-  Memory memory_;
+  Prediction predicted_;
   StepTime time_;
   ParameterCount parameters_;
   std::vector<std::string> assumptions_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/numbers.h"
 #include "job/tensors.h"
 #include "job/vision.h"
 
@@ -22,9 +23,39 @@ double adapter_width(const Job& job) {
   return width;
 }
 
+// What FlashAttention-2's backward (mha_varlen_bwd) allocates besides its results, in bytes a token.
+double gpu_attention_scratch(const Job& job, int64_t value_bytes, double keys_per_token) {
+  constexpr int64_t kHeadMultiple = 32;
+  constexpr double kPaddingRows = 128;
+  constexpr int64_t kMultiprocessors = 148;  // A B200's; an H100 has 132.
+  // An allowance, since the data is not known. Shorter documents have more padding.
+  constexpr int64_t kDocumentTokens = 1024;
+  const Architecture& model = job.model.architecture;
+  const int64_t context = job.parallel.context;
+  const int64_t heads = model.heads / job.parallel.tensor;
+
+  // The queries' gradient adds up in fp32, with padding after each document. A context-parallel rank has two
+  // pieces of every document, and the kernel takes each for a document.
+  const int64_t pieces = context > 1 ? 2 : 1;
+  const double padded = 1 + kPaddingRows * static_cast<double>(pieces * context) /
+                                static_cast<double>(std::min(job.data.row_length, kDocumentTokens));
+  // In place of atomic additions, the deterministic kernel has enough copies to fill the GPU. It has the most
+  // when a micro-batch is one document.
+  const int64_t splits = job.compute.deterministic ? divide_up(kMultiprocessors, pieces * heads) : 1;
+  const double accumulator = kFloatBytes *
+                             static_cast<double>(heads * round_up(model.head_dim, kHeadMultiple)) *
+                             (padded + static_cast<double>(splits - 1));
+
+  // With grouped heads, every key and value first gets a gradient for each query head. The fp32 kernel also
+  // needs them repeated so.
+  if (heads == std::max<int64_t>(1, model.kv_heads / job.parallel.tensor)) return accumulator;
+  const double copies = value_bytes == 2 ? 2 : 4;
+  return accumulator + copies * keys_per_token * static_cast<double>(heads * model.head_dim * value_bytes);
+}
+
 }  // namespace
 
-LayerMemory layer_memory(const Job& job, int64_t value_bytes) {
+LayerMemory layer_memory(const Job& job, int64_t value_bytes, bool on_gpu) {
   const Architecture& model = job.model.architecture;
   const ParallelSpec& layout = job.parallel;
   const auto bytes = static_cast<double>(value_bytes);
@@ -54,8 +85,6 @@ LayerMemory layer_memory(const Job& job, int64_t value_bytes) {
   const double middle = serial ? stream : 0;
   const double all =
       stream + middle + qkv + queries + widest + routed + statistics + bytes * adapter_width(job);
-  const Recompute mode = job.compute.recompute;
-  const double kept = mode == Recompute::kFull ? stream : mode == Recompute::kSelective ? all - widest : all;
 
   // Backward is the peak, and by then the layer holds `all`. A linear layer's backward also makes FP8 casts
   // of a byte a value, and under LoRA's dropout a copy of its input.
@@ -74,16 +103,17 @@ LayerMemory layer_memory(const Job& job, int64_t value_bytes) {
   const double feed_forward = stream + (model.experts > 0 ? mixture : dense);
   // Under context parallelism a rank sees up to 1.5 x degree keys for each of its tokens, and has their
   // gradients.
-  const double keys_seen = layout.context > 1 ? 1.5 * static_cast<double>(layout.context) * keys_values : 0;
-  // The attention kernels hold two more fp32 copies: of the keys, values and their gradients on a CPU, and of
-  // the queries' gradient on a GPU.
-  const double kernel = kFloatBytes / bytes * std::max(queries, 2 * std::max(keys_values, keys_seen));
+  const double keys_per_token = layout.context > 1 ? 1.5 * static_cast<double>(layout.context) : 1;
+  const double keys_seen = layout.context > 1 ? keys_per_token * keys_values : 0;
+  // A CPU's kernel holds fp32 copies of the keys, the values and their gradients.
+  const double kernel = on_gpu ? gpu_attention_scratch(job, value_bytes, keys_per_token)
+                               : kFloatBytes / bytes * std::max(queries, 2 * keys_per_token * keys_values);
   const double attention = (serial ? 1 : 2) * stream + 2 * queries + keys_values + 2 * keys_seen + kernel +
                            (model.qk_norm ? qkv : 0) - (shared_norm ? 0 : widest + routed + middle);
-  return {kept, all - kept + std::max(feed_forward + (shared_norm ? hidden - queries : 0), attention)};
+  return {stream, widest, all, std::max(feed_forward + (shared_norm ? hidden - queries : 0), attention)};
 }
 
-LayerMemory image_memory(const Job& job, int64_t value_bytes) {
+ImageMemory image_memory(const Job& job, int64_t value_bytes, Recompute mode) {
   const Architecture& model = job.model.architecture;
   if (!model.vision) return {};
   const VisionTower& tower = *model.vision;
@@ -92,7 +122,6 @@ LayerMemory image_memory(const Job& job, int64_t value_bytes) {
     return static_cast<double>(rows * width * value_bytes);
   };
   const auto count = [](int64_t number) { return static_cast<double>(number); };
-  const Recompute mode = job.compute.recompute;
   // Attention's backward holds up to two copies of the keys and values, and of their gradients, and each
   // again in fp32.
   const double key_copies = 4 * (1 + kFloatBytes / count(value_bytes));
@@ -113,10 +142,8 @@ LayerMemory image_memory(const Job& job, int64_t value_bytes) {
   const double states = size(shape.states, model.hidden);
   const double keys_values =
       size(shape.states, 2 * std::max<int64_t>(1, model.kv_heads / job.parallel.tensor) * model.head_dim);
-  const int64_t readers =
-      mode == Recompute::kFull ? 0 : std::ssize(tower.cross_attention_layers) / job.parallel.pipeline;
-  return {in_tower + states + count(readers) * keys_values,
-          std::max(tower_scratch, 2 * states + keys_values * (2 + key_copies))};
+  return {in_tower + states, std::max(tower_scratch, 2 * states + keys_values * (2 + key_copies)),
+          keys_values};
 }
 
 }  // namespace braise

@@ -6,17 +6,33 @@ namespace braise {
 
 // What one decoder layer takes on a rank besides its weights, in bytes for each token of that rank's
 // micro-batch (after the context split, before the sequence split). It follows the blocks in src/model.
-// Expert-parallel ranks are taken to get equal shares of the tokens.
+// Expert-parallel ranks are taken to get equal shares of the tokens. No `mode` here is Recompute::kAuto.
 struct LayerMemory {
-  double kept = 0;     // From forward until backward, under the job's recompute mode.
-  double scratch = 0;  // At the layer's peak, beyond what all layers keep. One layer at a time needs it.
+  double input = 0;
+  double gate_up = 0;
+  double all = 0;      // What backward reads, those two included.
+  double working = 0;  // What backward adds to that at its peak.
+
+  // From forward until backward.
+  double kept(Recompute mode) const {
+    return mode == Recompute::kFull ? input : mode == Recompute::kSelective ? all - gate_up : all;
+  }
+  // At the layer's peak, beyond what it keeps. One layer at a time needs it.
+  double scratch(Recompute mode) const { return all - kept(mode) + working; }
 };
 
 // `value_bytes` is the size of the compute type.
-LayerMemory layer_memory(const Job& job, int64_t value_bytes);
+LayerMemory layer_memory(const Job& job, int64_t value_bytes, bool on_gpu);
 
-// What one image in a micro-batch adds on the first pipeline stage, in bytes: the tower, its output, and the
-// keys of the cross-attention layers. Their text side is as layer_memory() says. Zero without a tower.
-LayerMemory image_memory(const Job& job, int64_t value_bytes);
+// What one image in a micro-batch adds on the first pipeline stage, in bytes: the tower and its output. The
+// text side of the cross-attention layers is as LayerMemory says.
+struct ImageMemory {
+  double kept = 0;
+  double scratch = 0;
+  double keys_values = 0;  // Kept by each cross-attention layer that is not recomputed in full.
+};
+
+// `mode` is that of the tower's layers. Zero without a tower.
+ImageMemory image_memory(const Job& job, int64_t value_bytes, Recompute mode);
 
 }  // namespace braise

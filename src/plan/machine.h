@@ -29,4 +29,10 @@ Machine gpu_machine(const std::string& name, double memory_bytes);
 // The size of a value in the type that the job would compute in there.
 int64_t value_bytes(const Job& job, const Machine& machine);
 
+// How much faster than in bf16 the decoder's linear layers are there, with their casts.
+inline constexpr double kFp8Speedup = 1.6;
+inline double linear_speedup(const Job& job, const Machine& machine) {
+  return job.compute.fp8 && machine.accelerated ? kFp8Speedup : 1;
+}
+
 }  // namespace braise

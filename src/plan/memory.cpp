@@ -20,6 +20,10 @@ constexpr double kCpuLibraryBytes = 150e6;
 constexpr double kGpuLibraryBytes = 1.5e9;
 constexpr double kGpuGroupBytes = 0.4e9;
 constexpr double kGpuGapShare = 0.02;
+// Automatic recompute plans for this share of the memory, since a prediction may be a tenth too low.
+constexpr double kPlannedShare = 0.9;
+// Unless Sinkhorn evens them out, a rank's experts may be sent more than their share of the tokens.
+constexpr double kUnevenExpertsShare = 0.5;
 
 Memory operator+(Memory sum, const Memory& more) {
   for (const auto part :
@@ -43,41 +47,64 @@ class Stage {
         layers_(stage_layers(job.model.architecture, layout_.pipeline, index)),
         first_(index == 0),
         last_(index == layout_.pipeline - 1),
-        in_flight_(static_cast<double>(std::min(work_.micro_batches, layout_.pipeline - index))) {}
+        in_flight_(static_cast<double>(std::min(work_.micro_batches, layout_.pipeline - index))),
+        widest_layer_(*std::max_element(
+            holdings.layers.begin() + layers_.begin, holdings.layers.begin() + layers_.end,
+            [](const BlockSize& a, const BlockSize& b) { return a.dense.linear < b.dense.linear; })),
+        lasting_(sum_over_blocks(&Stage::lasting)),
+        copy_for_saves_(copy_for_saves()),
+        loading_(loading()) {}
 
-  Memory peak() const {
-    const Memory lasting = sum_over_blocks(&Stage::lasting);
-    const Memory training = lasting + copy_for_saves();
-    Memory fullest = lasting + loading();
-    const auto consider = [&](const Memory& passing) {
-      if ((training + passing).total() > fullest.total()) fullest = training + passing;
-    };
-    consider(layer_backward());
-    if (last_) consider(head_forward());
-    if (last_) consider(kept(in_flight_) + open(head()) + travelling(head()));
-    if (first_) consider(embedding_backward());
-    fullest.other += libraries(fullest.total());
-    return fullest;
+  Prediction predict() const {
+    const RecomputePlan plan = choose_recompute();
+    return {peak(plan), plan};
   }
 
  private:
   using OfUnit = Memory (Stage::*)(const UnitSize&, double shards) const;
 
+  RecomputePlan choose_recompute() const {
+    const Recompute mode = job_.compute.recompute;
+    if (mode != Recompute::kAuto) return RecomputePlan::uniform(layers_.size(), mode);
+    // Whatever a layer kept would cross to the host and back, and fill memory that the plan does not count.
+    if (offloads()) return RecomputePlan::uniform(layers_.size(), Recompute::kFull);
+    const bool uneven = layout_.expert > 1 && job_.router.balancing != Balancing::kSinkhorn;
+    const auto fits = [&](const RecomputePlan& plan) {
+      const Memory memory = peak(plan);
+      return memory.total() + (uneven ? kUnevenExpertsShare * memory.activations : 0) <=
+             kPlannedShare * machine_.memory_bytes;
+    };
+    return cheapest_recompute(layers_.size(), RecomputeFlops(job_, linear_speedup(job_, machine_)), fits);
+  }
+
+  Memory peak(const RecomputePlan& plan) const {
+    const Memory training = lasting_ + copy_for_saves_;
+    Memory fullest = lasting_ + loading_;
+    const auto consider = [&](const Memory& passing) {
+      if ((training + passing).total() > fullest.total()) fullest = training + passing;
+    };
+    const Memory all_in_flight = kept(plan, in_flight_);
+    consider(all_in_flight + layer_backward(plan));
+    if (last_) consider(all_in_flight + head_forward(work_.micro_tokens) + open_head());
+    if (last_) consider(all_in_flight + open(head()) + travelling(head()));
+    if (first_) consider(kept(plan, in_flight_ - 1) + embedding_backward());
+    if (job_.validation.share > 0) consider(validation());
+    fullest.other +=
+        machine_.accelerated ? gpu_library_bytes(job_) + kGpuGapShare * fullest.total() : kCpuLibraryBytes;
+    return fullest;
+  }
+
+  bool offloads() const { return job_.compute.offload_activations && machine_.accelerated; }
   bool tied() const { return job_.model.architecture.tied_embeddings; }
   bool shards_weights(double shards) const { return shards > 1 && layout_.sharded == Sharded::kWeights; }
   // Under ZeRO-1 whole gradients add up over the micro-batches.
   bool keeps_whole_gradients() const {
     return layout_.sharded == Sharded::kOptimizer && work_.micro_batches > 1;
   }
-  double stream_bytes() const {
-    return work_.micro_tokens * bytes_ * static_cast<double>(job_.model.architecture.hidden);
+  double stream_bytes(double tokens) const {
+    return tokens * bytes_ * static_cast<double>(job_.model.architecture.hidden);
   }
   const BlockSize& head() const { return holdings_.head; }
-  const BlockSize& widest_layer() const {
-    return *std::max_element(
-        holdings_.layers.begin() + layers_.begin, holdings_.layers.begin() + layers_.end,
-        [](const BlockSize& a, const BlockSize& b) { return a.dense.linear < b.dense.linear; });
-  }
 
   Memory of_block(OfUnit part, const BlockSize& block) const {
     const Memory dense = (this->*part)(block.dense, static_cast<double>(layout_.shard_degree));
@@ -137,26 +164,34 @@ class Stage {
   }
 
   // What forward passes have left for their backward.
-  Memory kept(double micro_batches) const {
+  Memory kept(const RecomputePlan& plan, double micro_batches) const {
     double layers = static_cast<double>(layers_.size()) * micro_batches;
-    if (job_.compute.offload_activations && machine_.accelerated)
-      layers = std::min(layers, static_cast<double>(job_.compute.activation_horizon + 1));
-    const double images = job_.model.architecture.vision ? image_bytes().kept * micro_batches : 0;
-    return {.activations = layers * layer_.kept * work_.micro_tokens + images};
+    if (offloads()) layers = std::min(layers, static_cast<double>(job_.compute.activation_horizon + 1));
+    const double average = layer_.all - plan.full_share() * (layer_.all - layer_.input) -
+                           plan.selective_share() * layer_.gate_up;
+    const ImageMemory images = image_bytes(plan);
+    double image_keys = 0;
+    if (const auto& tower = job_.model.architecture.vision) {
+      for (const int64_t layer : tower->cross_attention_layers)
+        image_keys += layer >= layers_.begin + plan.full && layer < layers_.end ? images.keys_values : 0;
+    }
+    return {.activations =
+                layers * average * work_.micro_tokens + (images.kept + image_keys) * micro_batches};
   }
 
   // Of a micro-batch. Later stages hold only the tower's output, which is small beside their layers.
-  LayerMemory image_bytes() const {
-    const double images = first_ ? work_.micro_rows * static_cast<double>(job_.data.images_per_row) : 0;
-    const LayerMemory one = image_memory(job_, static_cast<int64_t>(bytes_));
-    return {images * one.kept, images * one.scratch};
+  ImageMemory image_bytes(const RecomputePlan& plan) const {
+    const double images = work_.micro_rows * static_cast<double>(job_.data.images_per_row);
+    const double encoded = first_ ? images : 0;
+    const ImageMemory one = image_memory(job_, static_cast<int64_t>(bytes_), plan.tower);
+    return {encoded * one.kept, encoded * one.scratch, images * one.keys_values};
   }
 
   // A CPU holds one tensor more: its random values, or its pages of the file and a copy of them.
   Memory loading() const {
     const double table = (first_             ? holdings_.embedding
                           : last_ && !tied() ? head()
-                                             : widest_layer())
+                                             : widest_layer_)
                              .dense.largest_tensor;
     const double own = table / static_cast<double>(layout_.tensor * layout_.shard_degree);
     const Json& config = job_.model.config;
@@ -165,50 +200,49 @@ class Stage {
     return {.other = machine_.accelerated ? 0 : own * (job_.model.source.empty() ? kFloat : 2 * stored)};
   }
 
-  Memory head_forward() const {
+  Memory head_forward(double tokens) const {
     const Architecture& model = job_.model.architecture;
     const int64_t vocabulary = model.vocab / layout_.tensor;
-    const auto rows = static_cast<double>(logit_rows_per_chunk(static_cast<int64_t>(work_.micro_tokens),
-                                                               vocabulary * static_cast<int64_t>(bytes_),
-                                                               !machine_.accelerated));
+    const auto rows = static_cast<double>(logit_rows_per_chunk(
+        static_cast<int64_t>(tokens), vocabulary * static_cast<int64_t>(bytes_), !machine_.accelerated));
     // The norm's input and output, and the labelled tokens picked from that.
-    const Memory logits{.activations = rows * static_cast<double>(vocabulary) * bytes_ + 2 * stream_bytes()};
-    const Memory table = tied() ? gathered(holdings_.embedding) + open(holdings_.embedding) : Memory();
-    return kept(in_flight_) + gathered(head()) + open(head()) + table + logits;
+    const Memory logits{.activations =
+                            rows * static_cast<double>(vocabulary) * bytes_ + 2 * stream_bytes(tokens)};
+    return gathered(head()) + (tied() ? gathered(holdings_.embedding) : Memory()) + logits;
+  }
+
+  Memory open_head() const { return open(head()) + (tied() ? open(holdings_.embedding) : Memory()); }
+
+  // It keeps nothing, but its micro-batches may be the larger ones. A layer's forward holds no more than
+  // it would keep, and the activation's output.
+  Memory validation() const {
+    const auto tokens =
+        static_cast<double>(job_.validation.micro_rows * divide_up(job_.data.row_length, layout_.context));
+    const Memory layer = gathered(widest_layer_) + prefetched(widest_layer_) +
+                         Memory{.activations = tokens * (layer_.all + layer_.gate_up / 2)};
+    return last_ && head_forward(tokens).total() > layer.total() ? head_forward(tokens) : layer;
   }
 
   // The first of a micro-batch: every layer's activations are still kept, and the last block's gradient
   // travels.
-  Memory layer_backward() const {
-    const BlockSize& layer = widest_layer();
+  Memory layer_backward(const RecomputePlan& plan) const {
+    const BlockSize& layer = widest_layer_;
     const auto in_transit = [&](const BlockSize& block) { return open(block) + travelling(block); };
     Memory before = layers_.size() > 1 ? in_transit(layer) : Memory();
     if (last_ && in_transit(head()).total() > before.total()) before = in_transit(head());
     const Memory table = last_ && tied() ? open(holdings_.embedding) : Memory();
-    const double images = job_.model.architecture.vision ? image_bytes().scratch : 0;
-    const Memory scratch{.activations = std::max(layer_.scratch * work_.micro_tokens, images)};
-    return kept(in_flight_) + scratch + gathered(layer) + prefetched(layer) +
-           of_block(&Stage::remade_unit, layer) + open(layer) + before + table;
+    const double own = layer_.scratch(plan.of_layer(plan.layers - 1)) * work_.micro_tokens;
+    const Memory scratch{.activations = std::max(own, image_bytes(plan).scratch)};
+    return scratch + gathered(layer) + prefetched(layer) + of_block(&Stage::remade_unit, layer) +
+           open(layer) + before + table;
   }
 
   Memory embedding_backward() const {
     const BlockSize& table = holdings_.embedding;
-    const Memory filling =
-        open(widest_layer()) + travelling(widest_layer()) + Memory{.activations = 2 * stream_bytes()};
+    const Memory filling = open(widest_layer_) + travelling(widest_layer_) +
+                           Memory{.activations = 2 * stream_bytes(work_.micro_tokens)};
     const Memory sending = travelling(table);
-    return kept(in_flight_ - 1) + open(table) + (filling.total() > sending.total() ? filling : sending);
-  }
-
-  double libraries(double tensor_bytes) const {
-    if (!machine_.accelerated) return kCpuLibraryBytes;
-    const int64_t replicas = layout_.data() * layout_.context / layout_.shard_degree;
-    double groups = 0;
-    for (const int64_t size :
-         {layout_.world(), layout_.tensor, layout_.context, layout_.pipeline, layout_.expert,
-          layout_.shard_degree, replicas, job_.compute.fp8 ? layout_.world() : 1}) {
-      groups += size > 1 ? 1 : 0;
-    }
-    return kGpuLibraryBytes + groups * kGpuGroupBytes + kGpuGapShare * tensor_bytes;
+    return open(table) + (filling.total() > sending.total() ? filling : sending);
   }
 
   const Job& job_;
@@ -221,21 +255,42 @@ class Stage {
   Range layers_;
   bool first_, last_;
   double in_flight_;  // Micro-batches that have gone forward and not yet back.
+  const BlockSize& widest_layer_;
+  Memory lasting_, copy_for_saves_, loading_;
 };
 
 }  // namespace
 
-Memory predict_memory(const Job& job, const Machine& machine) {
-  return predict_memory(job, machine, measure_holdings(job), layer_memory(job, value_bytes(job, machine)));
+Prediction predict_stage(const Job& job, const Machine& machine, int64_t stage) {
+  const Holdings holdings = measure_holdings(job);
+  const LayerMemory layer = layer_memory(job, value_bytes(job, machine), machine.accelerated);
+  return Stage(job, machine, holdings, layer, stage).predict();
 }
 
-// A middle stage has no more layers or micro-batches than the first.
-Memory predict_memory(const Job& job, const Machine& machine, const Holdings& holdings,
-                      const LayerMemory& layer) {
-  const Memory first = Stage(job, machine, holdings, layer, 0).peak();
+Prediction predict(const Job& job, const Machine& machine) {
+  return predict(job, machine, measure_holdings(job),
+                 layer_memory(job, value_bytes(job, machine), machine.accelerated));
+}
+
+Prediction predict(const Job& job, const Machine& machine, const Holdings& holdings,
+                   const LayerMemory& layer) {
+  const Prediction first = Stage(job, machine, holdings, layer, 0).predict();
   if (job.parallel.pipeline == 1) return first;
-  const Memory last = Stage(job, machine, holdings, layer, job.parallel.pipeline - 1).peak();
-  return first.total() > last.total() ? first : last;
+  const Prediction last = Stage(job, machine, holdings, layer, job.parallel.pipeline - 1).predict();
+  const RecomputeFlops flops(job, linear_speedup(job, machine));
+  return {first.memory.total() > last.memory.total() ? first.memory : last.memory,
+          flops.of(first.recompute) >= flops.of(last.recompute) ? first.recompute : last.recompute};
+}
+
+double gpu_library_bytes(const Job& job) {
+  const ParallelSpec& layout = job.parallel;
+  const int64_t replicas = layout.data() * layout.context / layout.shard_degree;
+  double groups = 0;
+  for (const int64_t size : {layout.world(), layout.tensor, layout.context, layout.pipeline, layout.expert,
+                             layout.shard_degree, replicas, job.compute.fp8 ? layout.world() : 1}) {
+    groups += size > 1 ? 1 : 0;
+  }
+  return kGpuLibraryBytes + groups * kGpuGroupBytes;
 }
 
 double checkpoint_bytes(const Job& job) {

@@ -3,6 +3,7 @@
 #include "job/layer_memory.h"
 #include "plan/holdings.h"
 #include "plan/machine.h"
+#include "plan/recompute.h"
 
 namespace braise {
 
@@ -17,13 +18,25 @@ struct Memory {
   double total() const { return weights + gradients + optimizer + activations + other; }
 };
 
-// The fullest rank at its fullest moment, if every row is full. It follows train/walk.cpp and
+struct Prediction {
+  Memory memory;
+  RecomputePlan recompute;  // Under Recompute::kAuto, the cheapest that leaves a margin on the machine.
+};
+
+// A rank of one pipeline stage at its fullest moment, if every row is full. It follows train/walk.cpp and
 // model/parameters.cpp.
-Memory predict_memory(const Job& job, const Machine& machine);
+Prediction predict_stage(const Job& job, const Machine& machine, int64_t stage);
+
+// The memory of the fuller end of the pipeline, and the plan of the end that recomputes more. No stage
+// between them needs more than the first.
+Prediction predict(const Job& job, const Machine& machine);
 
 // For a search, which measures the model once for many layouts.
-Memory predict_memory(const Job& job, const Machine& machine, const Holdings& holdings,
-                      const LayerMemory& layer);
+Prediction predict(const Job& job, const Machine& machine, const Holdings& holdings,
+                   const LayerMemory& layer);
+
+// The allowance for CUDA's context, the libraries' workspaces and NCCL's buffers.
+double gpu_library_bytes(const Job& job);
 
 // Weights and optimizer state, over all ranks.
 double checkpoint_bytes(const Job& job);

@@ -39,7 +39,9 @@ double middle_seconds(const Candidate& candidate) {
 class Search {
  public:
   Search(const Job& job, const Machine& machine)
-      : job_(job), machine_(with_some_speed(machine)), flops_(job) {}
+      : job_(job), machine_(with_some_speed(machine)), flops_(job) {
+    job_.compute.recompute = Recompute::kAuto;
+  }
 
   std::vector<Candidate> run(int64_t nodes) {
     found_.clear();
@@ -91,11 +93,8 @@ class Search {
   // From the most thrifty on: what does not fit then never will.
   void try_savings(const Holdings& holdings) {
     const int64_t rows = RankWork(job_).rows;
-    for (const auto& [recompute, offload] :
-         {std::pair(Recompute::kFull, true), std::pair(Recompute::kFull, false),
-          std::pair(Recompute::kSelective, false), std::pair(Recompute::kNone, false)}) {
+    for (const bool offload : {true, false}) {
       if (offload && !machine_.accelerated) continue;
-      job_.compute.recompute = recompute;
       job_.compute.offload_activations = offload;
       int64_t& micro_rows = job_.batch.micro_rows = 1;
       while (micro_rows <= std::min(rows, kMostMicroRows) && consider(holdings)) micro_rows *= 2;
@@ -106,13 +105,13 @@ class Search {
   // False if it does not fit.
   bool consider(const Holdings& holdings) {
     const ParallelSpec& layout = job_.parallel;
-    const std::tuple key(layout.tensor, layout.context, layout.expert, job_.compute.recompute);
-    if (!layers_.contains(key)) layers_[key] = layer_memory(job_, value_bytes(job_, machine_));
-    Candidate candidate{layout, job_.batch.micro_rows, job_.compute.recompute,
-                        job_.compute.offload_activations,
-                        predict_memory(job_, machine_, holdings, layers_[key])};
-    if (candidate.memory.total() > kUsableShare * machine_.memory_bytes) return false;
-    candidate.time = estimate_step(job_, machine_, holdings, layers_[key], flops_);
+    const std::tuple key(layout.tensor, layout.context, layout.expert);
+    if (!layers_.contains(key))
+      layers_[key] = layer_memory(job_, value_bytes(job_, machine_), machine_.accelerated);
+    const auto [memory, recompute] = predict(job_, machine_, holdings, layers_[key]);
+    if (memory.total() > kUsableShare * machine_.memory_bytes) return false;
+    const Candidate candidate{layout, job_.batch.micro_rows, job_.compute.offload_activations, memory,
+                              estimate_step(job_, machine_, holdings, layers_[key], flops_, recompute)};
     if (!best_ || middle_seconds(candidate) < middle_seconds(*best_)) best_ = candidate;
     return true;
   }
@@ -121,7 +120,7 @@ class Search {
   Machine machine_;
   StepFlops flops_;
   std::map<std::pair<int64_t, int64_t>, Holdings> holdings_;
-  std::map<std::tuple<int64_t, int64_t, int64_t, Recompute>, LayerMemory> layers_;
+  std::map<std::tuple<int64_t, int64_t, int64_t>, LayerMemory> layers_;
   std::optional<Candidate> best_;
   std::vector<Candidate> found_;
 };

@@ -12,14 +12,13 @@ namespace braise {
 struct Candidate {
   ParallelSpec layout;
   int64_t micro_rows = 1;
-  Recompute recompute = Recompute::kNone;
   bool offload = false;
   Memory memory;
   StepTime time;
 };
 
-// The layouts that fit with room to spare, fastest first, each with its best micro-batch and recompute mode.
-// The nodes and the global batch stay the job's.
+// The layouts that fit with room to spare, fastest first, each with its best micro-batch under automatic
+// recompute. The nodes and the global batch stay the job's.
 std::vector<Candidate> search_layouts(const Job& job, const Machine& machine);
 
 // The best layout on the fewest nodes, of up to 1,024, on which any fits.

@@ -16,8 +16,6 @@ struct Efficiency {
 };
 constexpr Efficiency kAccelerator{0.45, 0.6};
 constexpr Efficiency kCpu{0.35, 0.75};
-// Of the linear layers, with their casts.
-constexpr double kFp8Speedup = 1.6;
 // With this many tokens in a micro-batch, reading the weights and launching kernels take as long as the
 // arithmetic.
 constexpr double kHalfRateTokens = 100;
@@ -83,14 +81,14 @@ BlockSize stage_total(const Holdings& holdings, int64_t stages) {
 }
 
 std::vector<Traffic> count_traffic(const Job& job, const Machine& machine, const Holdings& holdings,
-                                   const LayerMemory& layer) {
+                                   const LayerMemory& layer, const RecomputePlan& recompute) {
   const ParallelSpec& layout = job.parallel;
   const Architecture& model = job.model.architecture;
   const RankWork work(job);
   const auto bytes = static_cast<double>(value_bytes(job, machine));
   const auto passes = static_cast<double>(work.micro_batches);
   const auto layers = static_cast<double>(stage_layers(model, layout.pipeline, 0).size());
-  const double forwards = job.compute.recompute == Recompute::kFull ? 2 : 1;
+  const double forwards = 1 + recompute.full_share();
   const BlockSize stage = stage_total(holdings, layout.pipeline);
   const int64_t copies = layout.data() * layout.context;
   const int64_t expert_shards = expert_shard_degree(layout);
@@ -115,9 +113,12 @@ std::vector<Traffic> count_traffic(const Job& job, const Machine& machine, const
   replicate(stage.experts, expert_shards, expert_shards * layout.expert);
 
   // Each of two branches gathers its tokens and scatters its sums; backward gathers its input once more.
+  // Recompute stops before the last scatter, and selective recompute only gathers.
   const double stream = work.micro_tokens * bytes * static_cast<double>(model.hidden);
   const double layer_passes = layers * passes;
-  const double exchanges = layer_passes * (4 * forwards + (layout.sequence_parallel ? 6 : 4));
+  const double exchanges =
+      layer_passes * (layout.sequence_parallel ? 10 + 3 * recompute.full_share() + recompute.selective_share()
+                                               : 8 + 2 * recompute.full_share());
   count.ring("tensor", 1, layout.tensor, exchanges * stream, exchanges, false);
   const double keys_values = work.micro_tokens * bytes *
                              static_cast<double>(2 * layout.context * model.head_dim *
@@ -133,26 +134,23 @@ std::vector<Traffic> count_traffic(const Job& job, const Machine& machine, const
   count.send("pipeline", layout.world() / layout.pipeline, layout.pipeline, 2 * passes * residual, 2 * passes,
              false, /*as_ring=*/false);
   if (job.compute.offload_activations && machine.accelerated) {
-    const double parked = layer_passes * work.micro_tokens * layer.kept;
+    const double parked = layer_passes * work.micro_tokens * layer.kept(recompute.of_layer(0));
     count.add({"offload", parked, 2 * parked / kHostLinkBytesPerSecond, false, true});
   }
   return count.traffic;
 }
 
 // In the time of bf16 FLOPs, for all ranks together.
-double executed_flops(const Job& job, const Machine& machine, const StepFlops& flops) {
+double executed_flops(const Job& job, const Machine& machine, const StepFlops& flops,
+                      const RecomputePlan& recompute) {
+  const double speedup = linear_speedup(job, machine);
   const double linear = flops.model - flops.attention - flops.head;
-  const double linear_forward = linear / (job.lora ? 2 : 3);
-  const Architecture& model = job.model.architecture;
-  const auto widest = static_cast<double>((model.activation == Activation::kSwiGlu ? 2 : 1) * model.ffn);
-  const double widest_share =
-      widest /
-      (widest + static_cast<double>(model.ffn + 2 * model.head_dim * (model.heads + model.kv_heads)));
-  const Recompute mode = job.compute.recompute;
-  const double again = mode == Recompute::kFull ? 1 : mode == Recompute::kSelective ? widest_share : 0;
-  const double speedup = job.compute.fp8 && machine.accelerated ? kFp8Speedup : 1;
-  return (linear + again * linear_forward) / speedup +
-         flops.attention * (mode == Recompute::kFull ? 4.0 / 3 : 1) + flops.head;
+  const double token_layers =
+      static_cast<double>(job.batch.global_rows * job.data.row_length * job.model.architecture.layers);
+  const double again =
+      token_layers * RecomputeFlops(job, speedup).of(recompute) / static_cast<double>(recompute.layers);
+  const double tower_again = recompute.tower == Recompute::kFull ? flops.images / (job.lora ? 2 : 3) : 0;
+  return linear / speedup + flops.attention + flops.head + again + tower_again;
 }
 
 }  // namespace
@@ -174,19 +172,20 @@ StepFlops::StepFlops(const Job& job) {
   if (job.model.architecture.vision) {
     work.images = rows * job.data.images_per_row;
     work.tokens_beside_images = work.tokens;
+    images = count({.images = work.images});
   }
   model = count(work);
 }
 
 StepTime estimate_step(const Job& job, const Machine& machine, const Holdings& holdings,
-                       const LayerMemory& layer, const StepFlops& flops) {
-  StepTime time{count_traffic(job, machine, holdings, layer)};
+                       const LayerMemory& layer, const StepFlops& flops, const RecomputePlan& recompute) {
+  StepTime time{count_traffic(job, machine, holdings, layer, recompute)};
   if (machine.peak_flops == 0) return time;
   const ParallelSpec& layout = job.parallel;
   const RankWork work(job);
   // The busiest rank sets the pace: the one with the most rows, in the stage with the most work.
   const auto layers = static_cast<double>(job.model.architecture.layers);
-  const double in_layers = executed_flops(job, machine, flops) - flops.head;
+  const double in_layers = executed_flops(job, machine, flops, recompute) - flops.head;
   const auto in_stage = [&](int64_t stage) {
     return in_layers *
            static_cast<double>(stage_layers(job.model.architecture, layout.pipeline, stage).size()) / layers;

@@ -7,6 +7,7 @@
 #include "job/layer_memory.h"
 #include "plan/holdings.h"
 #include "plan/machine.h"
+#include "plan/recompute.h"
 
 // An estimate of a step's time, from its arithmetic and its traffic.
 namespace braise {
@@ -27,6 +28,7 @@ struct StepFlops {
   double model = 0;      // As the metrics count them.
   double attention = 0;  // The part of it that FP8 does not speed up, with the head.
   double head = 0;
+  double images = 0;  // The part that grows with the images.
 };
 
 struct StepTime {
@@ -37,7 +39,7 @@ struct StepTime {
 };
 
 StepTime estimate_step(const Job& job, const Machine& machine, const Holdings& holdings,
-                       const LayerMemory& layer, const StepFlops& flops);
+                       const LayerMemory& layer, const StepFlops& flops, const RecomputePlan& recompute);
 
 // What the estimate rests on, a sentence each.
 std::vector<std::string> speed_assumptions(const Machine& machine);

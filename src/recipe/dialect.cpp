@@ -88,7 +88,11 @@ std::vector<std::string> synonyms(const std::string& path, Dialect dialect) {
 }
 
 void translate_dialect(Settings& settings) {
-  if (settings.dialect() == Dialect::kNative) return;
+  if (settings.dialect() == Dialect::kNative) {
+    // Upstream's files name their trainer, and keep its default.
+    if (settings.has("run.model_type")) settings.fall_back("model.activation_checkpointing", true);
+    return;
+  }
   for (const DialectKey& row : dialect_keys(settings.dialect())) {
     if (!row.same_as.empty()) settings.read_as(std::string(row.key.name), std::string(row.same_as));
     if (!runs_on_trainium(settings)) reject_other_values(settings, row);

@@ -209,7 +209,7 @@ constexpr Key kCompute[] = {
   {"fp8", kBool, "false", "FP8 matrix products. Needs bf16, and widths that are multiples of 16"},
   {"fp8_amax_history_len", {Type::kInteger, "", 1, 65536}, "1024", "Steps of history behind each FP8 scale"},
   {"fp8_amax_compute_algo", words("max|most_recent"), "max", "Which value of that history sets the scale"},
-  {"activation_checkpointing", {Type::kBool, "selective"}, "true", "Compute each layer again in backward. `selective`: only the gate and up projections"},
+  {"activation_checkpointing", {Type::kBool, "selective|auto"}, "auto", "Compute each layer again in backward. `selective`: only the gate and up projections. `auto`: as little as [memory](training.md#memory) allows"},
   {"offload_activations", kBool, "false", "Keep saved activations in host memory"},
   {"activation_loading_horizon", kCount, "2", "With offload: layers whose activations may be on the device at once"},
   {"fused_kernels", kBool, "true", "False runs every operation as plain ATen code"},

@@ -241,6 +241,7 @@ ComputeSpec read_compute(Settings& settings) {
   if (accelerator != "auto")
     compute.accelerator = accelerator == "cpu" ? Accelerator::kCpu : Accelerator::kGpu;
   if (recompute == "selective") compute.recompute = Recompute::kSelective;
+  if (recompute == "auto") compute.recompute = Recompute::kAuto;
   for (const std::string_view path : kFastPathNames) {
     const std::string key = fmt::format("model.fast_paths.{}", path);
     if (settings.has(key)) compute.fast_paths[std::string(path)] = settings.flag(key);

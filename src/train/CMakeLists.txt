@@ -6,8 +6,8 @@ braise_library(train_host PCH core
 set_source_files_properties(checkpoint_writer.cpp PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
 
 braise_program(braise-engine PCH aten
-  SOURCES export.cpp hardware.cpp inference.cpp main.cpp micro_batch.cpp race.cpp step.cpp stored_weights.cpp trace.cpp
+  SOURCES auto_recompute.cpp export.cpp hardware.cpp inference.cpp main.cpp micro_batch.cpp race.cpp step.cpp stored_weights.cpp trace.cpp
           routing.cpp saver.cpp trainer.cpp training_state.cpp walk.cpp
-  USES braise_model braise_train_host)
+  USES braise_model braise_plan braise_train_host)
 
 braise_unit_test(train PCH core SOURCES layout_test.cpp network_test.cpp path_choice_test.cpp train_test.cpp USES braise_train_host)

@@ -137,7 +137,8 @@ std::string memory_advice(const Job& job) {
     advice.push_back(fmt::format("model.train_batch_size={} model.global_batch_size={} (the same training)",
                                  job.batch.micro_rows / 2, job.batch.global_rows));
   }
-  if (job.compute.recompute != Recompute::kFull) advice.emplace_back("model.activation_checkpointing=true");
+  if (job.compute.recompute == Recompute::kNone || job.compute.recompute == Recompute::kSelective)
+    advice.emplace_back("model.activation_checkpointing=true");
   if (!job.compute.offload_activations) advice.emplace_back("model.offload_activations=true (on a GPU)");
   if (job.parallel.world() > 1 &&
       (job.parallel.sharded != Sharded::kWeights || job.parallel.shard_degree < job.parallel.data())) {

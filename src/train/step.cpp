@@ -72,8 +72,8 @@ void update_weights(Model& model, const OptimizerSpec& optimizer, double learnin
 
 }  // namespace
 
-StepResult train_step(Model& model, const Job& job, const Progress& progress, const TrainingRows& source,
-                      const std::function<void(const char*)>& phase_ended) {
+StepResult train_step(Model& model, const Job& job, const RecomputePlan& recompute, const Progress& progress,
+                      const TrainingRows& source, const std::function<void(const char*)>& phase_ended) {
   const Mesh& mesh = model.placement().mesh;
   const RowShare share(mesh, job.batch.global_rows, job.batch.micro_rows);
   const std::vector<Row> rows = source.read(progress.rows + share.rows.begin, share.rows.size());
@@ -96,7 +96,7 @@ StepResult train_step(Model& model, const Job& job, const Progress& progress, co
   // One forward, one backward: a stage runs ahead by as many micro-batches as there are stages after it.
   const int64_t lead = std::min(share.micro_batches, mesh.layout.pipeline - 1 - mesh.place.pipeline);
   const Tensor loss = at::zeros({1}, model.placement().options(at::kDouble));
-  Walk walk(model, job.compute);
+  Walk walk(model, job.compute, recompute);
   for (int64_t index = 0; index < share.micro_batches + lead; ++index) {
     if (index < share.micro_batches) {
       const Tensors outputs = walk.forward(micro_batch(share.micro_batch(index)), per_token);

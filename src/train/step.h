@@ -7,6 +7,7 @@
 #include "formats/checkpoint.h"
 #include "job/flops.h"
 #include "model/model.h"
+#include "plan/recompute.h"
 #include "train/rows.h"
 
 namespace braise {
@@ -25,8 +26,8 @@ struct StepResult {
 // One optimizer step on all ranks, following the steps in `progress`. It waits for the device once, at its
 // end, unless experts need their counts. `phase_ended` hears "forward" and "backward" for each micro-batch,
 // then "optimizer".
-StepResult train_step(Model& model, const Job& job, const Progress& progress, const TrainingRows& source,
-                      const std::function<void(const char*)>& phase_ended);
+StepResult train_step(Model& model, const Job& job, const RecomputePlan& recompute, const Progress& progress,
+                      const TrainingRows& source, const std::function<void(const char*)>& phase_ended);
 
 bool weights_are_finite(const Model& model);
 

@@ -11,6 +11,7 @@
 #include "formats/model_folder.h"
 #include "job/precision.h"
 #include "job/schedule.h"
+#include "train/auto_recompute.h"
 #include "train/divergence.h"
 #include "train/events.h"
 #include "train/export.h"
@@ -78,6 +79,7 @@ class Trainer {
         mesh_(hardware.mesh()),
         checkpoints_(checkpoints),
         count_flops_(job),
+        recompute_(settle_recompute(job, hardware.placement())),
         stored_(job, start, hardware.placement()),
         model_(job, hardware.placement(), /*training=*/true),
         saver_(model_, job, checkpoints, start == nullptr ? fs::path() : start->folder) {
@@ -245,7 +247,7 @@ class Trainer {
     const Activity stepping(fmt::format("step {}", step), Activity::Kind::kStep);
     const auto began = std::chrono::steady_clock::now();
     const StepResult result =
-        train_step(model_, job_, progress_, rows, [&](const char* phase) { note_memory(phase); });
+        train_step(model_, job_, recompute_, progress_, rows, [&](const char* phase) { note_memory(phase); });
     const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count();
     if (tracing_ && step == job_.output.trace_last_step) end_trace();
     if (!result.is_finite()) skip(step, std::isfinite(result.loss) ? "gradient" : "loss");
@@ -342,6 +344,7 @@ class Trainer {
   const Mesh& mesh_;
   const CheckpointFolder& checkpoints_;
   FlopCounter count_flops_;
+  RecomputePlan recompute_;  // Before the model takes its memory.
   StoredWeights stored_;
   Model model_;
   std::optional<MetricsLog> metrics_;

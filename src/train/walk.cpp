@@ -28,6 +28,17 @@ Tensors set_aside(Tensors& flow, const Block& block) {
   return passing;
 }
 
+// The stage's last layers are the decoder's, and any before them the image encoder's.
+std::vector<Recompute> recompute_by_block(const std::vector<PlacedBlock>& blocks, const RecomputePlan& plan) {
+  std::vector<Recompute> modes(blocks.size(), Recompute::kNone);
+  int64_t layer = plan.layers;
+  for (int64_t index = std::ssize(blocks) - 1; index >= 0; --index) {
+    if (blocks[index].block->traits().is_layer)
+      modes[index] = layer > 0 ? plan.of_layer(--layer) : plan.tower;
+  }
+  return modes;
+}
+
 }  // namespace
 
 // What one block left for its backward, on the device or parked on the host.
@@ -61,16 +72,19 @@ class Walk::Stash {
 };
 
 struct Walk::Flight {
-  Flight(MicroBatch own, double gradient_scale, bool keep_widest, size_t blocks)
-      : batch(std::move(own)), pass{batch, /*training=*/true, gradient_scale, keep_widest}, stashes(blocks) {}
+  Flight(MicroBatch own, double gradient_scale, size_t blocks)
+      : batch(std::move(own)), pass{batch, /*training=*/true, gradient_scale}, stashes(blocks) {}
 
   MicroBatch batch;
   Pass pass;
   std::vector<Stash> stashes;
 };
 
-Walk::Walk(Model& model, const ComputeSpec& compute)
-    : model_(model), mesh_(model.placement().mesh), compute_(compute) {}
+Walk::Walk(Model& model, const ComputeSpec& compute, const RecomputePlan& recompute)
+    : model_(model),
+      mesh_(model.placement().mesh),
+      compute_(compute),
+      recompute_(recompute_by_block(model.blocks(), recompute)) {}
 
 Walk::~Walk() = default;
 
@@ -79,9 +93,8 @@ Tensors Walk::infer(const Pass& pass) {
 }
 
 Tensors Walk::forward(MicroBatch batch, double gradient_scale) {
-  const bool keep_widest = compute_.recompute != Recompute::kSelective;
   Flight& flight = *flights_.emplace_back(
-      std::make_unique<Flight>(std::move(batch), gradient_scale, keep_widest, model_.blocks().size()));
+      std::make_unique<Flight>(std::move(batch), gradient_scale, model_.blocks().size()));
   return go_down(flight.pass, &flight.stashes);
 }
 
@@ -100,9 +113,11 @@ Tensors Walk::go_down(const Pass& pass, std::vector<Stash>* stashes) {
     Tensors* saved = stashes == nullptr ? nullptr : &(*stashes)[index].tensors();
     const bool starts_backward = saved != nullptr && block.traits().forward_starts_backward;
     Tensors passing = set_aside(flow, block);
-    if (saved != nullptr && recomputes(block)) *std::exchange(saved, nullptr) = flow;
+    if (saved != nullptr && recompute_[index] == Recompute::kFull) *std::exchange(saved, nullptr) = flow;
     if (starts_backward) std::ranges::for_each(blocks[index].units, &Unit::open_gradient);
-    flow = block.forward(flow, pass, saved);
+    Pass own = pass;
+    own.keep_widest = recompute_[index] != Recompute::kSelective;
+    flow = block.forward(flow, own, saved);
     flow.merge(passing);
     if (!starts_backward) std::ranges::for_each(blocks[index].units, &Unit::release);
 
@@ -137,7 +152,7 @@ void Walk::backward(bool last_of_step) {
     }
 
     Tensors saved = flight->stashes[index].take_all();
-    if (recomputes(block)) block.recompute(std::exchange(saved, {}), flight->pass, saved);
+    if (recompute_[index] == Recompute::kFull) block.recompute(std::exchange(saved, {}), flight->pass, saved);
     std::ranges::for_each(blocks[index].units, &Unit::open_gradient);
     Tensors passing = set_aside(flow, block);
     flow = block.backward(std::move(flow), std::move(saved), flight->pass);
@@ -180,10 +195,6 @@ void Walk::gather(int64_t index, int64_t next, bool backward) const {
   };
   if (needed(index)) std::ranges::for_each(blocks[index].units, &Unit::gather);
   if (needed(next) && mesh_.layout.prefetch) std::ranges::for_each(blocks[next].units, &Unit::start_gather);
-}
-
-bool Walk::recomputes(const Block& block) const {
-  return block.traits().is_layer && compute_.recompute == Recompute::kFull;
 }
 
 // Nothing comes from beyond the pipeline's ends.

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "model/model.h"
+#include "plan/recompute.h"
 
 namespace braise {
 
@@ -11,7 +12,7 @@ namespace braise {
 // prefetch, recompute, offload, pipeline messages and the reduction of gradients are all statements here.
 class Walk {
  public:
-  Walk(Model& model, const ComputeSpec& compute);
+  Walk(Model& model, const ComputeSpec& compute, const RecomputePlan& recompute = {});
   ~Walk();
 
   // Keeps nothing for backward. Returns the head's outputs on the last stage, and nothing on the others.
@@ -35,12 +36,12 @@ class Walk {
 
   Tensors go_down(const Pass& pass, std::vector<Stash>* stashes);
   void gather(int64_t index, int64_t next, bool backward) const;
-  bool recomputes(const Block& block) const;
   Tensors receive(int64_t from, const MicroBatch& batch);
 
   Model& model_;
   const Mesh& mesh_;
   ComputeSpec compute_;
+  std::vector<Recompute> recompute_;  // Of each block.
   std::deque<std::unique_ptr<Flight>> flights_;
   Tensors held_message_;
   int64_t held_for_ = 0;  // A stage.

@@ -6,4 +6,3 @@ model:
   train_batch_size: 2
   shard_degree: 8
   fp8: true
-  activation_checkpointing: false

@@ -15,6 +15,7 @@ model:
   global_batch_size: 2048
   seed: 1234
   init_method_std: 0.01
+  activation_checkpointing: auto
   optim: {name: distributed_fused_adam, weight_decay: 0.1, sched: {warmup_steps: 500, min_lr: 1e-5}}
   data:
     splits_string: 99990,8,2

@@ -7,4 +7,3 @@ model:
   tensor_model_parallel_degree: 2
   shard_degree: 64
   fp8: true
-  activation_checkpointing: false
