@@ -10,7 +10,7 @@
 #include "model/image_batch.h"
 #include "train/events.h"
 #include "train/micro_batch.h"
-#include "train/rows.h"
+#include "train/row_share.h"
 #include "train/sampling.h"
 #include "train/walk.h"
 
@@ -84,30 +84,26 @@ void generate(Model& model, std::vector<int32_t> fresh, const Json& request) {
 
 }  // namespace
 
-Evaluation evaluate(Model& model, const TokenShards& shards, const ValidationSpec& spec) {
+Evaluation evaluate(Model& model, const TokenShards& shards, const Job& job) {
+  const ValidationSpec& spec = job.validation;
   const double share = spec.share > 0 ? std::min(spec.share, 1.0) : 1.0;
   Evaluation result{.rows = static_cast<int64_t>(std::ceil(share * static_cast<double>(shards.rows())))};
   const Mesh& mesh = model.placement().mesh;
   if (spec.max_batches > 0)
     result.rows = std::min(result.rows, spec.max_batches * spec.micro_rows * mesh.layout.data());
-  const RowShare own(mesh, result.rows, spec.micro_rows);
+  const RowShare own(
+      model, job, FlopCounter(job), [&](int64_t index) { return shards.row(index); }, {0, result.rows},
+      /*training=*/false);
   const Tensor total = at::zeros({1}, model.placement().options(at::kDouble));
   Walk walk(model, {});
-  Workload workload;
-  for (int64_t micro_batch = 0; micro_batch < own.micro_batches; ++micro_batch) {
-    const Range range = own.micro_batch(micro_batch);
-    std::vector<Row> rows;
-    rows.reserve(range.size());
-    for (int64_t index = range.begin; index < range.end; ++index) rows.push_back(shards.row(index));
-    if (rows.empty()) rows.push_back(weightless_row(shards.row(0)));
-    workload.labelled_tokens += measure(rows).labelled_tokens;
-    const MicroBatch batch = make_micro_batch(rows, 0, model, /*training=*/false);
+  for (int64_t index = 0; index < own.micro_batches(); ++index) {
+    const MicroBatch batch = own.micro_batch(index);
     const Tensors outputs = walk.infer({.batch = batch});
     if (mesh.is_last_stage() && mesh.place.tensor == 0) total.add_(outputs.at("loss"));
   }
   walk.finish();
   mesh.world.all_reduce_(total);
-  result.labelled_tokens = total_workload(workload, mesh).labelled_tokens;
+  result.labelled_tokens = own.workload().labelled_tokens;
   if (result.labelled_tokens == 0) refuse("the validation rows have no labelled token; check their labels");
   result.loss = total.item<double>() / static_cast<double>(result.labelled_tokens);
   return result;

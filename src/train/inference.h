@@ -13,8 +13,8 @@ struct Evaluation {
   int64_t rows = 0;
 };
 
-// Reads the rows in order, so every pass sees the same ones.
-Evaluation evaluate(Model& model, const TokenShards& shards, const ValidationSpec& spec);
+// Reads the first rows, so every pass sees the same ones.
+Evaluation evaluate(Model& model, const TokenShards& shards, const Job& job);
 
 // Answers the requests that docs/engine.md describes, until the stream ends.
 void serve_generation(Model& model, std::istream& requests);

@@ -22,14 +22,15 @@ struct Token {
   int64_t number;
 };
 
-std::vector<Token> list_tokens(std::span<const Row> rows, int64_t row_position) {
+std::vector<Token> list_tokens(std::span<const Row> rows, std::span<const int64_t> row_positions) {
   std::vector<Token> tokens;
+  auto row_position = row_positions.begin();
   for (const Row& row : rows) {
     int64_t index = 0;
     for (const int32_t length : row.document_lengths) {
       for (int32_t position = 0; position < length; ++position, ++index) {
         tokens.push_back(
-            {row.ids[index], position, row.targets[index], (row_position << kTokenNumberRowShift) + index});
+            {row.ids[index], position, row.targets[index], (*row_position << kTokenNumberRowShift) + index});
       }
     }
     ++row_position;
@@ -57,24 +58,8 @@ void add_embedding_inputs(MicroBatch& batch, const std::vector<Token>& tokens, c
 
 }  // namespace
 
-RowShare::RowShare(const Mesh& mesh, int64_t total_rows, int64_t micro_rows)
-    : rows(share_of(total_rows, mesh.layout.data(), mesh.place.data)),
-      micro_rows(micro_rows),
-      micro_batches((total_rows - 1) / (mesh.layout.data() * micro_rows) + 1) {}
-
-Range RowShare::micro_batch(int64_t index) const {
-  return {std::min(rows.end, rows.begin + index * micro_rows),
-          std::min(rows.end, rows.begin + (index + 1) * micro_rows)};
-}
-
-Row weightless_row(const Row& real) {
-  // An image token needs its image, and is never a target.
-  const int32_t id = real.images.empty() ? real.ids.front() : std::max(0, std::ranges::max(real.targets));
-  return {{id}, {kNoTarget}, {1}};
-}
-
-MicroBatch make_micro_batch(std::span<const Row> rows, int64_t first_position, const Model& model,
-                            bool training) {
+MicroBatch make_micro_batch(std::span<const Row> rows, std::span<const int64_t> row_positions,
+                            const Model& model, bool training) {
   const Mesh& mesh = model.placement().mesh;
   const at::Device device = model.placement().device;
   std::vector<int32_t> lengths;
@@ -86,7 +71,7 @@ MicroBatch make_micro_batch(std::span<const Row> rows, int64_t first_position, c
 
   // Padding has no target and no other token sees it, so its gradients are zero. It repeats the first token,
   // so that it adds no values of its own to FP8's abs-maxima.
-  const std::vector<Token> all = list_tokens(rows, first_position);
+  const std::vector<Token> all = list_tokens(rows, row_positions);
   const Token padding{all[0].id, 0, kNoTarget, all[0].number};
   std::vector<Token> tokens;
   std::vector<int32_t> positions, targets;
@@ -126,19 +111,6 @@ MicroBatch make_generation_batch(const std::vector<int32_t>& ids, int32_t earlie
           .ids = on_device(ids, device),
           .labelled = all_logits ? Tensor() : on_device(std::vector<int64_t>{count - 1}, device),
           .position_limit = earlier + count};
-}
-
-Workload total_workload(const Workload& own, const Mesh& mesh) {
-  const Tensor counts =
-      at::tensor({static_cast<double>(own.tokens), static_cast<double>(own.labelled_tokens),
-                  own.squared_document_lengths, own.squared_lengths_past_window,
-                  static_cast<double>(own.images), static_cast<double>(own.tokens_beside_images)},
-                 at::kDouble);
-  if (mesh.place.pipeline + mesh.place.context + mesh.place.tensor > 0) counts.zero_();
-  mesh.hosts.all_reduce_(counts);
-  const double* total = counts.const_data_ptr<double>();
-  return {static_cast<int64_t>(total[0]), static_cast<int64_t>(total[1]), total[2], total[3],
-          static_cast<int64_t>(total[4]), static_cast<int64_t>(total[5])};
 }
 
 }  // namespace braise

@@ -69,26 +69,24 @@ int64_t TrainingRows::rows_per_epoch() const {
   return shards_ ? shards_->rows() : kSyntheticRowsPerEpoch;
 }
 
-std::vector<Row> TrainingRows::read(int64_t first_position, int64_t count) const {
-  const int64_t epoch_rows = rows_per_epoch();
+Row TrainingRows::read(int64_t position) const {
+  if (!shards_) return synthetic_row(position);
   const uint64_t order_key = random_key(job_.seed, "row order");
+  if (const CorpusBlend* blend = shards_->blend()) {
+    return blend->row(position, [&](int64_t index, int64_t part_rows, uint64_t pass) {
+      return job_.data.shuffle ? permuted(index, part_rows, random_word(order_key, pass)) : index;
+    });
+  }
+  const int64_t epoch_rows = rows_per_epoch();
+  const int64_t index = position % epoch_rows;
+  const uint64_t epoch_key = random_word(order_key, position / epoch_rows);
+  return shards_->row(job_.data.shuffle ? permuted(index, epoch_rows, epoch_key) : index);
+}
+
+std::vector<Row> TrainingRows::read(int64_t first_position, int64_t count) const {
   std::vector<Row> rows;
   rows.reserve(count);
-  for (int64_t position = first_position; position < first_position + count; ++position) {
-    if (!shards_) {
-      rows.push_back(synthetic_row(position));
-      continue;
-    }
-    if (const CorpusBlend* blend = shards_->blend()) {
-      rows.push_back(blend->row(position, [&](int64_t index, int64_t part_rows, uint64_t pass) {
-        return job_.data.shuffle ? permuted(index, part_rows, random_word(order_key, pass)) : index;
-      }));
-      continue;
-    }
-    const int64_t index = position % epoch_rows;
-    const uint64_t epoch_key = random_word(order_key, position / epoch_rows);
-    rows.push_back(shards_->row(job_.data.shuffle ? permuted(index, epoch_rows, epoch_key) : index));
-  }
+  for (int64_t index = 0; index < count; ++index) rows.push_back(read(first_position + index));
   return rows;
 }
 
@@ -106,19 +104,15 @@ Row TrainingRows::synthetic_row(int64_t position) const {
   return row;
 }
 
-Workload measure(const std::vector<Row>& rows, int64_t sliding_window) {
-  Workload workload;
-  for (const Row& row : rows) {
-    workload.tokens += std::ssize(row.ids);
-    workload.images += std::ssize(row.images);
-    if (!row.images.empty()) workload.tokens_beside_images += std::ssize(row.ids);
-    workload.labelled_tokens += std::ssize(row.targets) - std::ranges::count(row.targets, kNoTarget);
-    for (const double length : row.document_lengths) {
-      workload.squared_document_lengths += length * length;
-      const double past =
-          sliding_window > 0 ? std::max(0.0, length - static_cast<double>(sliding_window)) : 0;
-      workload.squared_lengths_past_window += past * past;
-    }
+Workload measure(const Row& row, int64_t sliding_window) {
+  Workload workload{.tokens = std::ssize(row.ids),
+                    .labelled_tokens = std::ssize(row.targets) - std::ranges::count(row.targets, kNoTarget),
+                    .images = std::ssize(row.images),
+                    .tokens_beside_images = row.images.empty() ? 0 : std::ssize(row.ids)};
+  for (const double length : row.document_lengths) {
+    workload.squared_document_lengths += length * length;
+    const double past = sliding_window > 0 ? std::max(0.0, length - static_cast<double>(sliding_window)) : 0;
+    workload.squared_lengths_past_window += past * past;
   }
   return workload;
 }

@@ -25,6 +25,7 @@ class TrainingRows {
 
   int64_t rows_per_epoch() const;
   std::string fingerprint() const { return shards_ ? shards_->fingerprint() : ""; }
+  Row read(int64_t position) const;
   std::vector<Row> read(int64_t first_position, int64_t count) const;
 
  private:
@@ -34,6 +35,6 @@ class TrainingRows {
   std::unique_ptr<TokenShards> shards_;
 };
 
-Workload measure(const std::vector<Row>& rows, int64_t sliding_window = 0);
+Workload measure(const Row& row, int64_t sliding_window = 0);
 
 }  // namespace braise

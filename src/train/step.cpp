@@ -7,8 +7,8 @@
 
 #include "base/activity.h"
 #include "job/schedule.h"
-#include "train/micro_batch.h"
 #include "train/routing.h"
+#include "train/row_share.h"
 #include "train/walk.h"
 
 namespace braise {
@@ -72,41 +72,33 @@ void update_weights(Model& model, const OptimizerSpec& optimizer, double learnin
 
 }  // namespace
 
-StepResult train_step(Model& model, const Job& job, const RecomputePlan& recompute, const Progress& progress,
-                      const TrainingRows& source, const std::function<void(const char*)>& phase_ended) {
+StepResult train_step(Model& model, const Job& job, const RecomputePlan& recompute,
+                      const FlopCounter& count_flops, const Progress& progress, const TrainingRows& source,
+                      const std::function<void(const char*)>& phase_ended) {
   const Mesh& mesh = model.placement().mesh;
-  const RowShare share(mesh, job.batch.global_rows, job.batch.micro_rows);
-  const std::vector<Row> rows = source.read(progress.rows + share.rows.begin, share.rows.size());
-  StepResult result{total_workload(measure(rows, job.model.architecture.sliding_window), mesh),
-                    learning_rate(job.schedule, progress.step)};
+  const RowShare share(
+      model, job, count_flops, [&](int64_t position) { return source.read(position); },
+      {progress.rows, progress.rows + job.batch.global_rows}, /*training=*/true);
+  StepResult result{share.workload(), learning_rate(job.schedule, progress.step)};
   // Dividing once by the whole step's count makes every token weigh the same, however the rows are grouped.
   const double per_token = 1 / static_cast<double>(std::max<int64_t>(1, result.workload.labelled_tokens));
 
   if (model.fp8() != nullptr) model.fp8()->begin_step(per_token);
 
-  const auto micro_batch = [&](Range range) {
-    if (range.size() == 0) {
-      const Row stand_in = weightless_row(source.read(progress.rows, 1).front());
-      return make_micro_batch({&stand_in, 1}, progress.rows, model, /*training=*/true);
-    }
-    return make_micro_batch(std::span(rows).subspan(range.begin - share.rows.begin, range.size()),
-                            progress.rows + range.begin, model, /*training=*/true);
-  };
-
   // One forward, one backward: a stage runs ahead by as many micro-batches as there are stages after it.
-  const int64_t lead = std::min(share.micro_batches, mesh.layout.pipeline - 1 - mesh.place.pipeline);
+  const int64_t lead = std::min(share.micro_batches(), mesh.layout.pipeline - 1 - mesh.place.pipeline);
   const Tensor loss = at::zeros({1}, model.placement().options(at::kDouble));
   Walk walk(model, job.compute, recompute);
-  for (int64_t index = 0; index < share.micro_batches + lead; ++index) {
-    if (index < share.micro_batches) {
-      const Tensors outputs = walk.forward(micro_batch(share.micro_batch(index)), per_token);
+  for (int64_t index = 0; index < share.micro_batches() + lead; ++index) {
+    if (index < share.micro_batches()) {
+      const Tensors outputs = walk.forward(share.micro_batch(index), per_token);
       if (mesh.is_last_stage() && mesh.place.tensor == 0) loss.add_(outputs.at("loss"));
       // The next stage has no gradient for us yet, even if this is the step's last micro-batch.
       if (index < lead) walk.send_held_message();
       phase_ended("forward");
     }
     if (index >= lead) {
-      walk.backward(/*last_of_step=*/index - lead == share.micro_batches - 1);
+      walk.backward(/*last_of_step=*/index - lead == share.micro_batches() - 1);
       phase_ended("backward");
     }
   }

@@ -26,8 +26,9 @@ struct StepResult {
 // One optimizer step on all ranks, following the steps in `progress`. It waits for the device once, at its
 // end, unless experts need their counts. `phase_ended` hears "forward" and "backward" for each micro-batch,
 // then "optimizer".
-StepResult train_step(Model& model, const Job& job, const RecomputePlan& recompute, const Progress& progress,
-                      const TrainingRows& source, const std::function<void(const char*)>& phase_ended);
+StepResult train_step(Model& model, const Job& job, const RecomputePlan& recompute,
+                      const FlopCounter& count_flops, const Progress& progress, const TrainingRows& source,
+                      const std::function<void(const char*)>& phase_ended);
 
 bool weights_are_finite(const Model& model);
 

@@ -246,8 +246,8 @@ class Trainer {
     }
     const Activity stepping(fmt::format("step {}", step), Activity::Kind::kStep);
     const auto began = std::chrono::steady_clock::now();
-    const StepResult result =
-        train_step(model_, job_, recompute_, progress_, rows, [&](const char* phase) { note_memory(phase); });
+    const StepResult result = train_step(model_, job_, recompute_, count_flops_, progress_, rows,
+                                         [&](const char* phase) { note_memory(phase); });
     const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count();
     if (tracing_ && step == job_.output.trace_last_step) end_trace();
     if (!result.is_finite()) skip(step, std::isfinite(result.loss) ? "gradient" : "loss");
@@ -271,7 +271,7 @@ class Trainer {
       line.update({{"loss", nullptr}, {"grad_norm", nullptr}, {"skipped", true}});
     } else if (validates(step)) {
       const Activity validating("validation");
-      const double loss = evaluate(model_, *validation_, job_.validation).loss;
+      const double loss = evaluate(model_, *validation_, job_).loss;
       if (!std::isfinite(loss))
         throw Diverged(fmt::format("the validation loss is not finite at step {}", step));
       line["val_loss"] = loss;
