@@ -1,10 +1,11 @@
 """Sets the memory that `braise plan` predicts beside what CPU runs take. See docs/planning.md.
 
-The exit status is 1 if a prediction is off by more than a tenth, or a run takes under 1 GB.
+The exit status is 1 if a prediction is off by more than a tenth, or a short run takes under 1 GB.
 """
 
 import argparse
 import json
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import Any
 from programs import braise, read_lines
 
 RECIPE: dict[str, Any] = {
-    "trainer": {"accelerator": "cpu", "max_steps": 2},
+    "trainer": {"accelerator": "cpu", "precision": 32, "max_steps": 2},
     "exp_manager": {
         "checkpoint_callback_params": {"save_last": False},
         "export_full_model": {"save_last": False},
@@ -56,6 +57,16 @@ RUNS = {
     "Falcon": "model_type=falcon num_hidden_layers=6",
     "Mixtral": "model_type=mixtral intermediate_size=512 num_key_value_heads=4",
 }
+# Nearly every micro-batch has another length. Whatever grows with that stands out beside a small model.
+VARIED = (
+    "trainer.max_steps=300 num_hidden_layers=2 hidden_size=128 num_attention_heads=2 intermediate_size=1024"
+)
+VARIED += " vocab_size=272 max_context_width=1024 train_batch_size=2 global_batch_size=3 data.packing=false"
+VARIED += " data.use_synthetic_data=false data.tokenizer_name=bytes data.train_dir=gsm8k.jsonl"
+LONG_RUNS = {
+    "GSM8K unpacked, 300 steps": VARIED,
+    "GSM8K unpacked, 300 steps, bf16": f"{VARIED} trainer.precision=bf16",
+}
 
 
 def on_recipe(folder: Path, command: str, name: str, overrides: str) -> Any:
@@ -67,14 +78,19 @@ def on_recipe(folder: Path, command: str, name: str, overrides: str) -> Any:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="the runs whose names hold this text")
-    only = parser.parse_args().only
-    runs = {name: overrides for name, overrides in RUNS.items() if only in name}
+    data = Path(os.environ.get("BRAISE_TEST_DATA", ".")) / "gsm8k" / "train.jsonl"
+    parser.add_argument("--gsm8k", type=Path, default=data, help="its train.jsonl (default: %(default)s)")
+    arguments = parser.parse_args()
+    runs = {name: overrides for name, overrides in (RUNS | LONG_RUNS).items() if arguments.only in name}
     if not runs:
-        parser.error(f"no run has {only!r} in its name")
+        parser.error(f"no run has {arguments.only!r} in its name")
+    if runs.keys() & LONG_RUNS and not arguments.gsm8k.is_file():
+        parser.error(f"{arguments.gsm8k} does not exist; name GSM8K's train.jsonl with --gsm8k")
     misses = 0
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         (folder / "recipe.yaml").write_text(json.dumps(RECIPE))
+        (folder / "gsm8k.jsonl").symlink_to(arguments.gsm8k.resolve())
         if any(TUNED in overrides for overrides in runs.values()):
             brief = "trainer.max_steps=1 max_context_width=8 exp_manager.export_full_model.save_last=true"
             on_recipe(folder, "run", "base", f"{BASE} {brief}")
@@ -84,7 +100,7 @@ def main() -> int:
             run_dir = Path(on_recipe(folder, "run", f"run{index}", overrides)["run_dir"])
             measured = read_lines(run_dir / "metrics.jsonl")[-1]["peak_memory_bytes"]
             error = predicted / measured - 1
-            misses += abs(error) > 0.1 or measured < 1e9
+            misses += abs(error) > 0.1 or (measured < 1e9 and name in RUNS)
             print(f"| {name} | {predicted / 1e9:.2f} | {measured / 1e9:.2f} | {error:+.1%} |", flush=True)
     return 1 if misses else 0
 

@@ -86,7 +86,7 @@ def test_packed_documents_train_as_if_each_were_alone(braise, base):
 
 
 def test_grouping_rows_into_micro_batches_changes_nothing(braise, base):
-    rows = [*tokenized_rows(1, lengths=(3, 3)), *tokenized_rows(1, seed=1, lengths=(60, 60))]
+    rows = [*tokenized_rows(1, lengths=(3, 3)), *tokenized_rows(1, seed=1, lengths=(64, 64))]
     common = ["trainer.max_steps=1", "model.global_batch_size=2"]
     together = tuning(braise, "together", base, rows, *common, "model.train_batch_size=2").train()
     apart = tuning(braise, "apart", base, rows, *common, "model.train_batch_size=1").train()

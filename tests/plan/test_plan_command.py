@@ -122,12 +122,48 @@ def test_a_plan_keeps_to_what_its_instance_has(braise):
 
 def test_each_way_of_saving_memory_saves_some(braise):
     def total(*overrides):
-        return braise.json("plan", EIGHT, *overrides)["memory_bytes"]["total"]
+        words = ["model.activation_checkpointing=false", *overrides]
+        return braise.json("plan", EIGHT, *words)["memory_bytes"]["total"]
 
     recompute = [total(f"model.activation_checkpointing={mode}") for mode in ("true", "selective", "false")]
     assert recompute == sorted(set(recompute))
     for saving in ("offload_activations=true", "train_batch_size=1", "context_parallel_degree=2"):
         assert total(f"model.{saving}") < total() < total("model.shard_degree=2")
+
+
+def test_automatic_recompute_grows_with_the_rows_and_fits_wherever_full_recompute_does(braise):
+    def plan(rows, mode):
+        batch = [f"model.train_batch_size={rows}", f"model.global_batch_size={64 * rows}"]
+        return braise.json("plan", EIGHT, *batch, f"model.activation_checkpointing={mode}")
+
+    def speed(found):
+        return found["estimate"]["tokens_per_second"]["high"]
+
+    recomputed = []
+    for rows in (2, 8, 16, 42, 64):
+        auto, full, none = (plan(rows, mode) for mode in ("auto", "true", "false"))
+        assert auto["fits"] == full["fits"]
+        recomputed.append(auto["recompute"]["full"] + auto["recompute"]["selective"])
+        if 0 < recomputed[-1] and auto["recompute"]["full"] < 32:
+            assert 0.8 < auto["memory_bytes"]["total"] / auto["device_memory_bytes"] <= 0.9
+            assert speed(full) < speed(auto) < speed(none)
+    assert 0 == recomputed[0] < recomputed[1] < recomputed[2] < recomputed[-1] == 32
+    assert not auto["fits"]
+    assert braise.json("plan", EIGHT, "model.offload_activations=true")["recompute"]["full"] == 32
+
+
+def test_a_gpu_s_attention_has_room_for_each_query_head_s_keys(braise):
+    """FlashAttention's backward makes dK and dV for all 32 query heads, however few KV heads there are."""
+    words = ["model.max_context_width=131072", "model.context_parallel_degree=16", "model.train_batch_size=1"]
+    words += ["model.tensor_model_parallel_degree=1", "model.activation_checkpointing=true"]
+
+    def activations(*overrides):
+        return braise.json("plan", EIGHT, *words, *overrides)["memory_bytes"]["activations"]
+
+    keys = 1.5 * 131072
+    inputs = 32 * 8192 * 4096 * 2
+    assert activations("model.num_key_value_heads=1") > inputs + keys * 2 * 4096 * 2
+    assert activations("trainer.deterministic=true") > activations()
 
 
 def test_gpus_that_would_stand_idle_are_pointed_out(braise, on_slurm):

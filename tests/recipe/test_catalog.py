@@ -144,7 +144,13 @@ def test_each_recipe_trains_what_upstream_s_file_does(braise, catalog, test_data
         if "megatron" in entry["name"]:
             assert theirs["model"]["architecture"]["rope_theta"] == 10000
             theirs["model"]["architecture"]["rope_theta"] = 500000
+        # On Trainium it is AWS's trainer that recomputes.
+        assert theirs["compute"]["recompute"] != "auto"
+        assert ours["compute"]["recompute"] == (
+            theirs["compute"]["recompute"] if "trn1" in entry["name"] else "auto"
+        )
         for job in jobs:
+            job["compute"].pop("recompute")
             job["model"]["architecture"].pop("max_positions")
             job["compute"].pop("accelerator")
             job["compute"].pop("activation_horizon") if not job["compute"]["offload_activations"] else None
