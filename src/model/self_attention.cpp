@@ -125,9 +125,10 @@ void SelfAttention::backward_to_projection_(const Tensor& projected, const Tenso
                                  norm->gradient());
 }
 
-// The gathered keys and values last for one call: backward gathers them again.
+// Each document's keys and values, where some lie with other context-parallel ranks or in a shared prefix.
+// They last for one call: backward gathers them again.
 SelfAttention::Heads SelfAttention::with_context(Heads heads, const MicroBatch& batch) const {
-  if (mesh_.context.size() == 1) return heads;
+  if (!batch.key_rows.defined()) return heads;
   const std::vector<Tensor> halves =
       mesh_.context.all_gather(heads.key_value.contiguous()).index_select(0, batch.key_rows).chunk(2, 1);
   heads.key = halves[0];
@@ -135,14 +136,16 @@ SelfAttention::Heads SelfAttention::with_context(Heads heads, const MicroBatch& 
   return heads;
 }
 
-// The backward of with_context(). A row gets at most two terms, so their order cannot matter.
+// The backward of with_context(). Under context parallelism a row gets at most two terms, so their order
+// cannot matter. A shared prefix gets one from each of its documents, which a CPU adds in order, and in fp32.
 AttentionGradients SelfAttention::return_to_owners(AttentionGradients found, const MicroBatch& batch) const {
-  if (mesh_.context.size() == 1) return found;
-  const Tensor both = at::cat({found.key, found.value}, 1);
+  if (!batch.key_rows.defined()) return found;
+  const at::ScalarType type = found.key.scalar_type();
+  const Tensor both = at::cat({found.key, found.value}, 1).to(mesh_.context.size() == 1 ? at::kFloat : type);
   const Tensor gathered =
       at::zeros({mesh_.context.size() * batch.tokens(), both.size(1), both.size(2)}, both.options());
   const std::vector<Tensor> halves =
-      mesh_.context.reduce_scatter(gathered.index_add_(0, batch.key_rows, both)).chunk(2, 1);
+      mesh_.context.reduce_scatter(gathered.index_add_(0, batch.key_rows, both).to(type)).chunk(2, 1);
   return {found.query, halves[0], halves[1]};
 }
 

@@ -1,7 +1,7 @@
 # What needs no LibTorch is kept apart: it compiles and lints several times faster.
 braise_library(train_host PCH core
   SOURCES checkpoint_writer.cpp dealing.cpp heartbeat.cpp metrics.cpp network.cpp path_choice.cpp resume.cpp
-          rows.cpp sampling.cpp
+          rows.cpp sampling.cpp shared_prefixes.cpp
   USES braise_formats)
 
 set_source_files_properties(checkpoint_writer.cpp PROPERTIES COMPILE_OPTIONS -ftree-vectorize)

@@ -8,6 +8,7 @@
 #include "job/context_split.h"
 #include "model/image_batch.h"
 #include "train/routing.h"
+#include "train/shared_prefixes.h"
 
 namespace braise {
 namespace {
@@ -59,7 +60,7 @@ void add_embedding_inputs(MicroBatch& batch, const std::vector<Token>& tokens, c
 }  // namespace
 
 MicroBatch make_micro_batch(std::span<const Row> rows, std::span<const int64_t> row_positions,
-                            const Model& model, bool training) {
+                            const Model& model, bool training, bool with_shared_prefixes) {
   const Mesh& mesh = model.placement().mesh;
   const at::Device device = model.placement().device;
   std::vector<int32_t> lengths;
@@ -67,7 +68,9 @@ MicroBatch make_micro_batch(std::span<const Row> rows, std::span<const int64_t> 
     lengths.insert(lengths.end(), row.document_lengths.begin(), row.document_lengths.end());
   const int64_t multiple = std::lcm(mesh.layout.sequence_parallel ? mesh.tensor.size() : 1,
                                     training && model.fp8() != nullptr ? kFp8TokenMultiple : 1);
-  const ContextShare share = share_context(lengths, mesh.context.size(), mesh.context.index(), multiple);
+  const std::optional<ContextShare> shorter = with_shared_prefixes ? share_prefixes(rows) : std::nullopt;
+  const ContextShare share =
+      shorter ? *shorter : share_context(lengths, mesh.context.size(), mesh.context.index(), multiple);
 
   // Padding has no target and no other token sees it, so its gradients are zero. It repeats the first token,
   // so that it adds no values of its own to FP8's abs-maxima.

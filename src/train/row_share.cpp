@@ -7,6 +7,7 @@
 #include "train/dealing.h"
 #include "train/micro_batch.h"
 #include "train/rows.h"
+#include "train/shared_prefixes.h"
 
 namespace braise {
 namespace {
@@ -40,7 +41,12 @@ Row weightless_row(const Row& real) {
 
 RowShare::RowShare(const Model& model, const Job& job, const FlopCounter& count_flops, Reader read,
                    Range positions, bool training)
-    : model_(model), read_(std::move(read)), first_position_(positions.begin), training_(training) {
+    : model_(model),
+      read_(std::move(read)),
+      first_position_(positions.begin),
+      training_(training),
+      // On a GPU it would send attention down a route that no race has checked.
+      shares_prefixes_(model.placement().device.is_cpu() && may_share_prefixes(job, training)) {
   const Mesh& mesh = model.placement().mesh;
   constexpr int64_t kWidth = std::tuple_size_v<Counts>;
   // One rank fills each line, so the sum is exact and the same everywhere.
@@ -76,7 +82,7 @@ MicroBatch RowShare::micro_batch(int64_t index) const {
   std::vector<int64_t> positions;
   for (const int64_t row : own_[index]) rows.push_back(read_(positions.emplace_back(first_position_ + row)));
   if (rows.empty()) rows.push_back(weightless_row(read_(positions.emplace_back(first_position_))));
-  return make_micro_batch(rows, positions, model_, training_);
+  return make_micro_batch(rows, positions, model_, training_, shares_prefixes_);
 }
 
 }  // namespace braise

@@ -27,6 +27,7 @@ class RowShare {
   Reader read_;
   int64_t first_position_;
   bool training_;
+  bool shares_prefixes_;
   Workload workload_;
   std::vector<std::vector<int64_t>> own_;  // The rows of each micro-batch, counted from the first.
 };

@@ -6,7 +6,7 @@ namespace braise {
 
 void start_trace(bool with_gpu) {
   namespace profiler = torch::profiler::impl;
-  const profiler::ProfilerConfig config(profiler::ProfilerState::KINETO);
+  const profiler::ProfilerConfig config(profiler::ProfilerState::KINETO, /*report_input_shapes=*/true);
   std::set<profiler::ActivityType> activities = {profiler::ActivityType::CPU};
   if (with_gpu) activities.insert(profiler::ActivityType::CUDA);
   torch::autograd::profiler::prepareProfiler(config, activities);
