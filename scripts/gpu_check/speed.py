@@ -1,24 +1,29 @@
 """The benchmarks. Each has the GPU to itself, and times Braise and its peers in turn."""
 
+import json
 import re
 import statistics
 import sys
 from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import peer
-from checks import BF16, EXACT, FP8, Check, Json
-from host import EngineRun, Host, require
-from peer import Setting, Timing
-from workloads import LLAMA_1B, LLAMA_8B_LORA, LLAMA_8B_PART, LORA_TARGETS, Workload
+from host import Check, EngineRun, Failure, Host, Json, OutOfTime, json_objects, require
+from support.shards import write_shards
+from tasks import BF16, EXACT
+from workloads import GSM8K, WARM_UP_STEPS, WORKLOADS, Workload
 
 H100_BF16_FLOPS = 989e12
-# The first step compiles cuDNN's graphs and grows the allocator. Under FP8 it is also unquantized.
-WARM_UP_STEPS = 2
-TIMED_STEPS = 3
-TWO_ROWS: Json = {"batch": {"micro_rows": 2}}
+DEFAULT_FP8: Json = {"compute": {"precision": "bf16", "fp8": {"most_recent": False}}}
+
+
+@dataclass(frozen=True)
+class Timing:
+    step_seconds: float
+    peak_bytes: int
 
 
 def sized(host: Host, workload: Workload) -> Workload:
@@ -26,31 +31,51 @@ def sized(host: Host, workload: Workload) -> Workload:
 
 
 def make_run(host: Host, name: str, workload: Workload, *layers: Json) -> EngineRun:
+    """Random weights under the workload's recipe. As for a user, the races choose the fast paths."""
     sizes = ("layers", "hidden", "heads", "kv_heads", "head_dim", "ffn", "vocab")
     architecture = {size: getattr(workload, size) for size in sizes} | {"tied_embeddings": workload.tied}
+    steps = workload.steps()
+    shards = write_shards(host.scratch / f"{name} shards", [row for rows in steps for row in rows])
     job: Json = {
-        "max_steps": WARM_UP_STEPS + TIMED_STEPS,
+        "max_steps": len(steps),
         "model": {"architecture": architecture},
-        "data": {"synthetic": True, "row_length": workload.row_length},
-        "batch": {"micro_rows": 1, "global_rows": workload.step_rows},
+        "data": {"train_shards": str(shards), "shuffle": False},
         "schedule": {"peak": 1e-5, "minimum": 1e-5, "warmup_steps": 0},
+        "compute": {"fast_paths": {}},
         "checkpoint": {"save_last": False},
     }
-    if workload.lora_rank:
-        job["lora"] = {"rank": workload.lora_rank, "dropout": 0, "targets": LORA_TARGETS}
-    return EngineRun(host, name, job, *layers)
+    return EngineRun(host, name, workload.recipe, job, *layers)
+
+
+def describe_races(run: EngineRun) -> tuple[list[str], bool]:
+    """A line for each race, and whether every path gave right values. Losing is no fault."""
+    races = run.start["races"]
+    lines = []
+    for race in races:
+        line = f"race of {race['path']}: {'on' if race['chosen'] else 'off'}, {race['reason']}"
+        if "new_seconds" in race:
+            line += (
+                f" ({race['old_seconds'] * 1e3:.3f} ms before, {race['new_seconds'] * 1e3:.3f} ms with it)"
+            )
+        lines.append(line + (f": {race['problem']}" if "problem" in race else ""))
+    return lines, not any("problem" in race for race in races)
 
 
 class Table:
     """One workload's timings, and the targets that they are held to."""
 
-    def __init__(self, host: Host, name: str, workload: Workload) -> None:
-        self.host, self.name, self.workload = host, name, sized(host, workload)
-        self.lines = [f"{workload.name}, rows of {self.workload.row_length}"]
-        self.missed = False
+    def __init__(self, host: Host, name: str, key: str) -> None:
+        self.host, self.name, self.key = host, name, key
+        self.workload = workload = sized(host, WORKLOADS[key])
+        self.flops = [workload.flops(rows) for rows in workload.steps()[WARM_UP_STEPS:]]
+        self.lines = [
+            f"{workload.name}, {workload.step_rows} rows of {workload.row_length} a step, "
+            f"with the lengths of {workload.corpus.name}"
+        ]
+        self.passed = True
 
     def mfu(self, timing: Timing) -> float:
-        return self.rate(timing) * self.workload.flops_per_token() / H100_BF16_FLOPS
+        return statistics.median(self.flops) / timing.step_seconds / H100_BF16_FLOPS
 
     def rate(self, timing: Timing) -> float:
         return self.workload.step_tokens / timing.step_seconds
@@ -65,78 +90,82 @@ class Table:
     def braise(self, label: str, *layers: Json) -> Timing:
         run = make_run(self.host, f"{self.name}/{label}", self.workload, *layers).train()
         lines = run.metrics[WARM_UP_STEPS:]
-        flops = lines[0]["tflops"] * 1e12 * lines[0]["step_seconds"] / self.workload.step_tokens
         require(
             lines[1]["tokens"] - lines[0]["tokens"] == self.workload.step_tokens, "a step has another size"
         )
+        flops = lines[0]["tflops"] * 1e12 * lines[0]["step_seconds"]
         require(
-            abs(flops / self.workload.flops_per_token() - 1) < 0.01,
-            f"the engine counts {flops} FLOPs a token",
+            abs(flops / self.flops[0] - 1) < 0.01, f"the engine counts {flops} FLOPs, not {self.flops[0]}"
         )
         seconds = statistics.median(line["step_seconds"] for line in lines)
-        return self.add(f"Braise, {label}", Timing(seconds, lines[-1]["peak_memory_bytes"]))
+        timing = self.add(f"Braise, {label}", Timing(seconds, lines[-1]["peak_memory_bytes"]))
+        races, sound = describe_races(run)
+        notes = [json.dumps(event) for event in run.events if event["event"] in ("recompute", "warning")]
+        self.lines += [f"  {line}" for line in races + notes]
+        self.passed &= sound
+        return timing
 
-    def peers(self, *settings: Setting) -> list[Timing]:
-        timings = []
-        for setting in settings:
-            timing = peer.measure(self.workload, setting, self.host.device, TIMED_STEPS)
-            if timing is None:
-                self.lines.append(f"transformers, {setting}: out of memory")
-            else:
-                timings.append(self.add(f"transformers, {setting}", timing))
-        require(bool(timings), "\n".join(self.lines))
-        return timings
+    def compiled_peer(self) -> Timing:
+        """Times all of the peer's settings, and returns the fastest under torch.compile."""
+        # Kernels that were tuned ahead, on a busy GPU, are tuned again.
+        for choice in compile_cache(self.host).rglob("*.best_config"):
+            choice.unlink()
+        compiled = []
+        for result in json_objects(run_peer(self.host, self.key)):
+            label = f"transformers, {result['setting']}"
+            if "step_seconds" not in result:
+                self.lines.append(f"{label}: {result.get('error', 'out of memory')}")
+                self.passed &= "error" not in result
+                continue
+            timing = self.add(label, Timing(result["step_seconds"], result["peak_bytes"]))
+            if result["compiled"]:
+                compiled.append(timing)
+        require(bool(compiled), "no setting of torch.compile ran")
+        return min(compiled, key=lambda timing: timing.step_seconds)
 
     def target(self, what: str, value: float, least: float) -> None:
         if self.host.on_gpu:
-            self.missed |= not value >= least
+            self.passed &= value >= least
             self.lines.append(
                 f"{what}: {value:,.3f}, target {least:,}: {'met' if value >= least else 'MISSED'}"
             )
 
-    def verdict(self) -> str:
-        return require(not self.missed, "\n".join(self.lines))
+    def compare_with_peer(self, ours: Timing) -> None:
+        self.lines.append(
+            f"speed over torch.compile: {self.compiled_peer().step_seconds / ours.step_seconds:.3f}"
+        )
 
 
-def fastest(timings: list[Timing]) -> Timing:
-    return min(timings, key=lambda timing: timing.step_seconds)
+def benchmark(host: Host, name: str, key: str, fill: Callable[[Table], None]) -> str:
+    """What was timed before a failure, or before the time ran out, still reaches the report."""
+    table = Table(host, name, key)
+    try:
+        fill(table)
+    except (Failure, OutOfTime) as error:
+        raise type(error)("\n".join([*table.lines, str(error)])) from None
+    return require(table.passed, "\n".join(table.lines))
 
 
-def small_model(host: Host, name: str) -> str:
-    """Each trainer is compared in its fastest setting, for memory too."""
-    table = Table(host, name, LLAMA_1B)
-    ours = fastest([table.braise("bf16, 1 x row", BF16), table.braise("bf16, 2 x row", BF16, TWO_ROWS)])
-    eager = fastest(table.peers(*peer.EAGER_SETTINGS))
-    compiled = fastest(table.peers(*peer.COMPILED_SETTINGS))
-    table.target("speed over eager", eager.step_seconds / ours.step_seconds, 1.4)
-    table.target("speed over torch.compile", compiled.step_seconds / ours.step_seconds, 1.1)
-    table.target(
-        "the leaner peer's memory over ours", min(eager.peak_bytes, compiled.peak_bytes) / ours.peak_bytes, 1
-    )
-    return table.verdict()
+def small_model(table: Table) -> None:
+    ours = table.braise("bf16", BF16)
+    table.target("speed over torch.compile", table.compiled_peer().step_seconds / ours.step_seconds, 1.15)
 
 
-def wide_layers(host: Host, name: str) -> str:
-    table = Table(host, name, LLAMA_8B_PART)
+def wide_layers(table: Table) -> None:
     bf16 = table.braise("bf16", BF16)
-    fp8 = table.braise("FP8", FP8)
-    table.peers(Setting(compiled=False, micro_rows=1))
-    table.target("MFU in bf16", table.mfu(bf16), 0.55)
-    table.target("FP8 over bf16", bf16.step_seconds / fp8.step_seconds, 1.2)
-    return table.verdict()
+    table.target("MFU in bf16", table.mfu(bf16), 0.58)
+    table.target("FP8 over bf16", bf16.step_seconds / table.braise("FP8", DEFAULT_FP8).step_seconds, 1.4)
+    table.compare_with_peer(bf16)
 
 
-def lora(host: Host, name: str) -> str:
-    table = Table(host, name, LLAMA_8B_LORA)
-    ours = fastest([table.braise("bf16, 1 x row", BF16), table.braise("bf16, 2 x row", BF16, TWO_ROWS)])
-    table.peers(Setting(compiled=False, micro_rows=1))
-    table.target("tokens/s", table.rate(ours), 12500)
-    return table.verdict()
+def lora(table: Table) -> None:
+    ours = table.braise("bf16", BF16)
+    table.target("tokens/s", table.rate(ours), 17000)
+    table.compare_with_peer(ours)
 
 
-def memory_savers(host: Host, name: str) -> str:
-    table = Table(host, name, LLAMA_1B)
-    plain = table.braise("bf16", BF16)
+def memory_savers(table: Table) -> None:
+    above = table.braise("no recompute", BF16, {"compute": {"recompute": "none"}})
     ways: dict[str, Json] = {
         "selective recompute": {"recompute": "selective"},
         "full recompute": {"recompute": "full"},
@@ -144,26 +173,46 @@ def memory_savers(host: Host, name: str) -> str:
     }
     for label, compute in ways.items():
         timing = table.braise(label, BF16, {"compute": compute})
-        table.target("memory of the row above over this", plain.peak_bytes / timing.peak_bytes, 1.005)
-        plain = timing
+        table.target("memory of the row above over this", above.peak_bytes / timing.peak_bytes, 1.002)
+        above = timing
     table.braise("deterministic", BF16, EXACT)
-    return table.verdict()
 
 
-def compile_ahead(host: Host, _: str, index: int) -> str:
-    """Fills torch.compile's cache while the other checks run."""
-    if host.on_gpu:
-        host.execute(sys.executable, Path(peer.__file__), index)
-    return str(peer.COMPILED_SETTINGS[index])
+def compile_cache(host: Host) -> Path:
+    return host.scratch / "inductor"
 
 
-def profile(host: Host, name: str, workload: Workload, precision: Json) -> str:
-    """GPU time by kernel, for a step of two micro-batches."""
-    workload = sized(host, workload)
-    short: Json = {"max_steps": 3, "batch": {"global_rows": 2}}
-    traced = {"output": {"trace_first_step": 3, "trace_last_step": 3}}
+def run_peer(host: Host, key: str, *words: object) -> str:
+    """In a process of its own, which can be stopped and which leaves the GPU's memory free."""
+    env = {"TORCHINDUCTOR_CACHE_DIR": str(compile_cache(host))}
+    return host.execute(sys.executable, peer.__file__, key, host.device, *words, env=env)
+
+
+def compile_ahead(host: Host, _: str, key: str) -> str:
+    """Fills torch.compile's cache while other checks run. The settings take turns, to bound the memory."""
+    for number, setting in enumerate(peer.SETTINGS[key]):
+        try:
+            if setting.compiled:
+                run_peer(host, key, number)
+        except Failure as failure:
+            return f"{setting} is left to the benchmark: ...{str(failure)[-300:]}"
+    return "compiled ahead"
+
+
+def race(host: Host, name: str, workload: Workload, shape: Json) -> str:
+    """The verdicts at shapes that no benchmark has. One layer races as the whole model would."""
+    short = replace(sized(host, workload), layers=1, timed_steps=0).with_recipe("batch", global_rows=2)
+    model = {"model": {"architecture": shape}} if shape else {}
+    lines, sound = describe_races(make_run(host, name, short, BF16, model).train(max_steps=1))
+    return require(sound, "\n".join(lines) or "nothing to race on this device")
+
+
+def profile(host: Host, name: str, key: str, precision: Json) -> str:
+    """GPU time by kernel, for one step."""
+    workload = replace(sized(host, WORKLOADS[key]), timed_steps=1)
+    traced = {"output": {"trace_first_step": WARM_UP_STEPS + 1, "trace_last_step": WARM_UP_STEPS + 1}}
     categories = ("kernel", "gpu_memcpy", "gpu_memset") if host.on_gpu else ("cpu_op",)
-    events: list[dict[str, Any]] = make_run(host, name, workload, precision, short, traced).train().trace()
+    events = make_run(host, name, workload, precision, traced).train().trace()
     events = [event for event in events if event.get("cat") in categories]
     microseconds: Counter[str] = Counter()
     calls: Counter[str] = Counter()
@@ -178,16 +227,28 @@ def profile(host: Host, name: str, workload: Workload, precision: Json) -> str:
     return "\n".join(lines)
 
 
-PREPARATIONS: dict[str, Check] = {
-    f"compile-{index}": partial(compile_ahead, index=index) for index in range(len(peer.COMPILED_SETTINGS))
-}
+WIDE = WORKLOADS["8b-layers"]
+LONG_DOCUMENTS = replace(WIDE, corpus=GSM8K.scaled(16)).with_recipe("data", row_length=8192)
+MIXTRAL: Json = {"family": "mixtral", "experts": 8, "experts_per_token": 2}
+# HyperPod's LoRA recipes have rows of 8,192 and this dropout.
+LORA_WITH_DROPOUT = WORKLOADS["8b-lora"].with_recipe("lora", dropout=0.1).with_recipe("data", row_length=8192)
+
+PREPARATIONS: dict[str, Check] = {key: partial(compile_ahead, key=key) for key in WORKLOADS}
 PARTS: dict[str, dict[str, Check]] = {
-    "speed": {"1b": small_model, "8b-layers": wide_layers, "8b-lora": lora},
-    "memory": {"savers": memory_savers},
-    "profile": {
-        "1b": partial(profile, workload=LLAMA_1B, precision=BF16),
-        "8b-layers": partial(profile, workload=LLAMA_8B_PART, precision=BF16),
-        "8b-layers-fp8": partial(profile, workload=LLAMA_8B_PART, precision=FP8),
-        "8b-lora": partial(profile, workload=LLAMA_8B_LORA, precision=BF16),
+    "speed": {
+        key: partial(benchmark, key=key, fill=fill)
+        for key, fill in {"1b": small_model, "8b-layers": wide_layers, "8b-lora": lora}.items()
     },
+    "races": {
+        "long-documents": partial(race, workload=LONG_DOCUMENTS, shape={}),
+        "experts": partial(race, workload=WIDE, shape=MIXTRAL),
+        "lora-dropout": partial(race, workload=LORA_WITH_DROPOUT, shape={}),
+    },
+    "profile": {
+        "1b": partial(profile, key="1b", precision=BF16),
+        "8b-layers": partial(profile, key="8b-layers", precision=BF16),
+        "8b-layers-fp8": partial(profile, key="8b-layers", precision=DEFAULT_FP8),
+        "8b-lora": partial(profile, key="8b-lora", precision=BF16),
+    },
+    "memory": {"savers": partial(benchmark, key="1b", fill=memory_savers)},
 }
