@@ -82,11 +82,9 @@ cublasLtMatmulPreferenceOpaque_t preference(const Matrix& out, const Matrix& a, 
 }  // namespace
 
 Blas::Blas() {
-  check_blas(cublasLtCreate(&handle_), "start");
-}
-
-Blas::~Blas() {
-  cublasLtDestroy(handle_);
+  cublasLtHandle_t handle = nullptr;
+  check_blas(cublasLtCreate(&handle), "start");
+  handle_.reset(handle, cublasLtDestroy);
 }
 
 void Blas::multiply(const Matrix& out, const Matrix& a, const Matrix& b, bool accumulate, float alpha,
@@ -100,16 +98,17 @@ void Blas::multiply(const Matrix& out, const Matrix& a, const Matrix& b, bool ac
   // cuBLASLt caches these answers itself.
   cublasLtMatmulHeuristicResult_t best{};
   int found = 0;
-  const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(handle_, &product, &first, &second, &result,
-                                                               &result, &wishes, 1, &best, &found);
+  const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(handle_.get(), &product, &first, &second,
+                                                               &result, &result, &wishes, 1, &best, &found);
   if (status != CUBLAS_STATUS_SUCCESS || found == 0) {
     fail("cuBLASLt has no algorithm for a product of [{}, {}] and [{}, {}]: {}", a.rows, a.columns, b.rows,
          b.columns, cublasLtGetStatusString(status));
   }
   const float beta = accumulate ? 1 : 0;
-  check_blas(cublasLtMatmul(handle_, &product, &alpha, b.values, &first, a.values, &second, &beta, out.values,
-                            &result, out.values, &result, &best.algo, workspace, kWorkspaceBytes, stream),
-             "multiply");
+  check_blas(
+      cublasLtMatmul(handle_.get(), &product, &alpha, b.values, &first, a.values, &second, &beta, out.values,
+                     &result, out.values, &result, &best.algo, workspace, kWorkspaceBytes, stream),
+      "multiply");
 }
 
 }  // namespace braise::cuda

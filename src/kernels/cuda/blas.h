@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 
 #include "kernels/cuda/launch.h"
 
@@ -24,16 +25,13 @@ class Blas {
   static constexpr size_t kWorkspaceBytes = size_t{32} << 20;
 
   Blas();
-  Blas(const Blas&) = delete;
-  Blas& operator=(const Blas&) = delete;
-  ~Blas();
 
   // out = alpha * a b, added to `out` if `accumulate`. `out` is not transposed. For FP8, only `b` is.
   void multiply(const Matrix& out, const Matrix& a, const Matrix& b, bool accumulate, float alpha,
                 void* workspace, cudaStream_t stream) const;
 
  private:
-  cublasLtContext* handle_ = nullptr;
+  std::shared_ptr<cublasLtContext> handle_;
 };
 
 }  // namespace braise::cuda

@@ -1,4 +1,4 @@
-// The operations that are one launch each.
+// The operations that need no choice of kernel and little preparation.
 #include "kernels/cuda/cuda_kernels.h"
 
 #include <ATen/ATen.h>

@@ -48,7 +48,6 @@ void check(cudaError_t status, const char* what) {
 }
 
 Blas::Blas() = default;
-Blas::~Blas() = default;
 
 void Blas::multiply(const Matrix& out, const Matrix& a, const Matrix& b, bool accumulate, float alpha,
                     void* /*workspace*/, cudaStream_t /*stream*/) const {

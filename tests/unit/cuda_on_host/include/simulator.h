@@ -18,7 +18,7 @@ namespace braise::simulator {
 enum class Order { kRising, kFalling, kShuffled };
 
 // Of the blocks of a launch, the warps of a block and the lanes of a warp.
-void set_order(Order order);
+void set_order(Order wanted);
 
 // How often each kernel has run. One that some line of code could launch is here from the start.
 std::map<std::string, int64_t>& launch_counts();
