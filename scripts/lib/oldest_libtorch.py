@@ -1,6 +1,7 @@
 """Compiles, for syntax only, each file that includes LibTorch against another LibTorch's headers.
 
-Started by scripts/check-libtorch. A pass is remembered, as clang-tidy's are.
+Started by scripts/check-libtorch. The compiler is clang, whose precompiled header also holds the templates'
+instances. A pass is remembered, as clang-tidy's are.
 """
 
 import argparse
@@ -15,7 +16,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tidy import BUILD, ROOT, digest, with_headers
+from tidy import BUILD, CLANG, ROOT, digest, toolchain_flags, with_headers
 
 INCLUDES_LIBTORCH = re.compile(r"^\s*#\s*include\s*<(ATen|c10|torch)/", re.MULTILINE)
 LIBTORCH_FOLDERS = {"ATen", "c10", "caffe2", "tensorpipe", "torch"}
@@ -25,12 +26,12 @@ NCCL_FLAGS = ["-DBRAISE_NCCL", "-DUSE_C10D_NCCL"]
 
 
 def read_commands() -> dict[Path, list[str]]:
-    """Each file's compiler and flags. Where a test compiles a file again, the product's own flags count."""
+    """Each file's flags. Where a test compiles a file again, the product's own flags count."""
     entries = json.loads((BUILD / "compile_commands.json").read_text())
     commands: dict[Path, list[str]] = {}
     for entry in sorted(entries, key=lambda entry: "/test_" in entry["output"]):
         words = shlex.split(entry["command"])
-        commands.setdefault(Path(entry["file"]), words[: words.index("-o")])
+        commands.setdefault(Path(entry["file"]), words[1 : words.index("-o")])
     return commands
 
 
@@ -46,21 +47,24 @@ class Check:
     def __init__(self, headers: Path, environment: Path, cache: Path) -> None:
         self.headers = headers
         self.installed = environment / "include"
+        self.compiler = [*CLANG, *toolchain_flags(environment)]
         self.commands = read_commands()
         self.passed = cache / "passed"
         self.passed.mkdir(parents=True, exist_ok=True)
         packages = sorted(path.name for path in (environment / "conda-meta").glob("*.json"))
         self.versions = digest(headers, packages, PRECOMPILED.read_text())
         self.work = cache / f"precompiled-{self.versions}"
+        # clang rejects it once any header's time stamp changes, as when an environment is installed again.
+        times = [path.stat().st_mtime for path in (headers, environment / "conda-meta/history")]
+        self.precompiled = self.work / f"{digest(times)}.pch"
         # The folder of the CUDA toolkit's headers, which the build knows only if nvcc is on PATH.
         cuda_command = self.commands.get(ROOT / "src/kernels/cuda/runtime.cpp", [])
         self.toolkit = [word for word in cuda_command if (Path(word) / "cuda_runtime.h").is_file()]
 
     def command_of(self, source: Path) -> list[str]:
-        """The build's, with the other headers, and without what would not suit one precompiled header."""
-        compiler, *rest = self.commands[source]
-        words = iter(rest)
-        command = [compiler, "-isystem", str(self.headers)]
+        """The build's flags with the other headers. Warnings and code generation are the build's concern."""
+        words = iter(self.commands[source])
+        command = [*self.compiler, "-isystem", str(self.headers)]
         for word in words:
             if word == "-include":
                 forced = next(words)
@@ -85,7 +89,7 @@ class Check:
         """Also links the other libraries' headers, so that none of the newer LibTorch's can be found."""
         with (self.work.parent / ".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            if (self.work / "aten.h.gch").exists():
+            if self.precompiled.exists():
                 return
             for old in self.work.parent.glob("precompiled-*"):
                 shutil.rmtree(old)
@@ -95,20 +99,16 @@ class Check:
                     (self.work / "others" / path.name).symlink_to(path)
             header = shutil.copy(PRECOMPILED, self.work / "aten.h")
             command = self.command_of(Path(f"{PRECOMPILED}.cxx"))
-            subprocess.run([*command, header, "-o", self.work / "partial"], check=True)
-            (self.work / "partial").rename(self.work / "aten.h.gch")
+            subprocess.run(
+                [*command, "-w", "-fpch-instantiate-templates", header, "-o", self.precompiled], check=True
+            )
 
     def compile(self, source: Path) -> bool:
         stamp = self.stamp(source)
-        compiler, *flags = self.command_of(source)
-        first = ["-fsyntax-only", "-Winvalid-pch", "-include", str(self.work / "aten.h")]
-        result = subprocess.run(
-            [compiler, *first, *flags, str(source)],
-            cwd=BUILD,
-            capture_output=True,
-            text=True,
-            errors="replace",
-        )
+        command = [*self.command_of(source), "-w", "-fsyntax-only", str(source)]
+        if str(PRECOMPILED) in self.commands[source]:
+            command += ["-include-pch", str(self.precompiled)]
+        result = subprocess.run(command, cwd=BUILD, capture_output=True, text=True, errors="replace")
         if result.returncode == 0:
             stamp.touch()
         if result.stderr:

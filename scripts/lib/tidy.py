@@ -15,6 +15,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / "build"
 TARGET = "x86_64-conda-linux-gnu"
+CLANG = ["clang-22", "--driver-mode=g++"]
 # A header in quotes, in an #include or in a macro that one expands.
 QUOTED_HEADER = re.compile(r'^\s*#\s*(?:include|define\s+\w+)\s*"([^"]+)"', re.MULTILINE)
 # Their headers are precompiled, and their types decide most findings.
@@ -53,17 +54,22 @@ def read_build_flags() -> dict[Path, list[str]]:
     return flags
 
 
+def toolchain_flags(environment: Path) -> list[str]:
+    """With these, clang reads the standard library of the build's GCC."""
+    return [
+        f"--gcc-toolchain={environment}",
+        f"--target={TARGET}",
+        f"--sysroot={environment / TARGET / 'sysroot'}",
+    ]
+
+
 class Tidy:
     def __init__(self, environment: Path, cache: Path) -> None:
         self.environment = environment
         self.cache = cache
         (cache / "passed").mkdir(parents=True, exist_ok=True)
         self.build_flags = read_build_flags()
-        self.toolchain = [
-            f"--gcc-toolchain={environment}",
-            f"--target={TARGET}",
-            f"--sysroot={environment / TARGET / 'sysroot'}",
-        ]
+        self.toolchain = toolchain_flags(environment)
         version = subprocess.run(
             ["clang-tidy", "--version"], check=True, capture_output=True, text=True
         ).stdout
@@ -102,7 +108,7 @@ class Tidy:
                         old.unlink()
                 copy = result.with_suffix(".h")
                 copy.write_text(text)
-                compiler = ["clang-22", "--driver-mode=g++", "-fpch-instantiate-templates", "-xc++-header"]
+                compiler = [*CLANG, "-fpch-instantiate-templates", "-xc++-header"]
                 subprocess.run([*compiler, *flags, copy, "-o", result], check=True)
         return result
 

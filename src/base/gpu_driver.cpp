@@ -39,12 +39,12 @@ std::optional<fs::path> needed_cuda_compat() {
   // Where the driver's own libraries will do, the package's may fail.
   if (gpu_driver_branch().value_or(kOldestDriver) >= kOldestDriver) return std::nullopt;
   constexpr std::string_view kPrefix = "libcuda.so.";
-  const fs::path folder = "/usr/local/cuda/compat";
+  constexpr const char* kFolder = "/usr/local/cuda/compat";
   std::error_code absent;
-  for (const auto& entry : fs::directory_iterator(folder, absent)) {
+  for (const auto& entry : fs::directory_iterator(kFolder, absent)) {
     const std::string name = entry.path().filename();
     if (name.starts_with(kPrefix) && branch_of(name.substr(kPrefix.size())) >= kOldestDriverForCuda13)
-      return folder;
+      return kFolder;
   }
   return std::nullopt;
 }
