@@ -75,6 +75,12 @@ def on_recipe(folder: Path, command: str, name: str, overrides: str) -> Any:
     return braise(folder, command, "recipe.yaml", f"run.name={name}", *keys, OMP_NUM_THREADS="1")
 
 
+def mapped_bytes(run_dir: Path) -> int:
+    """The token shards count as resident once they have been read, but the kernel takes such pages back."""
+    shards = json.loads((run_dir / "job.json").read_text())["data"]["train_shards"]
+    return sum(file.stat().st_size for file in Path(shards).iterdir()) if shards else 0
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="the runs whose names hold this text")
@@ -98,7 +104,7 @@ def main() -> int:
         for index, (name, overrides) in enumerate(runs.items()):
             predicted = on_recipe(folder, "plan", "plan", overrides)["memory_bytes"]["total"]
             run_dir = Path(on_recipe(folder, "run", f"run{index}", overrides)["run_dir"])
-            measured = read_lines(run_dir / "metrics.jsonl")[-1]["peak_memory_bytes"]
+            measured = read_lines(run_dir / "metrics.jsonl")[-1]["peak_memory_bytes"] - mapped_bytes(run_dir)
             error = predicted / measured - 1
             misses += abs(error) > 0.1 or (measured < 1e9 and name in RUNS)
             print(f"| {name} | {predicted / 1e9:.2f} | {measured / 1e9:.2f} | {error:+.1%} |", flush=True)

@@ -5,7 +5,7 @@ import json
 import pytest
 from support.hosts import with_mount
 from support.programs import BIN, Braise
-from support.ranks import Layout, case
+from support.ranks import case
 from support.reference import assert_same_bits
 from support.runs import Run
 from support.stand_ins import write_script
@@ -32,6 +32,7 @@ METHODS = {
     "dense": [],
     "wide": ["model.hidden_size=32", "model.intermediate_size=256"],
     "bf16": ["trainer.precision=bf16", "model.hidden_dropout=0.1", "model.train_batch_size=384"],
+    "fp8": ["trainer.precision=bf16", "model.fp8=true", "model.train_batch_size=256", "trainer.max_steps=2"],
     "experts": ["model.model_type=mixtral", "model.num_local_experts=4", "model.train_batch_size=64"],
 }
 ENGINE = f'"{BIN}/braise-engine" "$@"'
@@ -74,6 +75,7 @@ def limit_between(braise, roomy):
         case("bf16", tensor=2),
         case("dense", "model.global_batch_size=256", pipeline=2),
         case("experts", data=2, expert=2),
+        case("fp8", marks=full),
         case("dense", "model.train_batch_size=256", context=2, marks=full),
         case("wide", "model.global_batch_size=512", data=2, tensor=2, pipeline=2, marks=full),
     ],
@@ -87,7 +89,7 @@ def test_a_tight_limit_recomputes_some_layers_and_keeps_every_bit(braise, method
     tight = Run(braise, "tight", *words).train(env=env)
 
     first, *others = choices(tight)
-    assert 0 < first["full"] + first["selective"] and first["full"] < first["layers"]
+    assert first["full"] + first["selective"] > 0 and first["full"] < first["layers"]
     assert (first["selective"] > first["full"]) == (method == "wide")
     if layout.pipeline == 1:
         assert others == [first] * (layout.world - 1)

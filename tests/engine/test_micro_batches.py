@@ -1,6 +1,7 @@
 """Micro-batches sized by tokens: rows of many lengths train the same, in the same memory."""
 
 import random
+from itertools import pairwise
 
 import pytest
 from support.models import save_tiny_llama
@@ -58,7 +59,7 @@ def test_memory_stays_flat_over_rows_of_many_lengths(braise, tmp_path, precision
     ]
     run = Run(braise, "run", *words).train()
     tokens = run.series("tokens")
-    assert len({after - before for before, after in zip(tokens, tokens[1:], strict=False)}) > 100
+    assert len({after - before for before, after in pairwise(tokens)}) > 100
     peaks = run.series("peak_memory_bytes")
     # A cache by shape grows by megabytes with each new length.
     assert peaks[-1] - peaks[30] < 8e6

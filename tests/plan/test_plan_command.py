@@ -144,7 +144,7 @@ def test_automatic_recompute_grows_with_the_rows_and_fits_wherever_full_recomput
         auto, full, none = (plan(rows, mode) for mode in ("auto", "true", "false"))
         assert auto["fits"] == full["fits"]
         recomputed.append(auto["recompute"]["full"] + auto["recompute"]["selective"])
-        if 0 < recomputed[-1] and auto["recompute"]["full"] < 32:
+        if recomputed[-1] > 0 and auto["recompute"]["full"] < 32:
             assert 0.8 < auto["memory_bytes"]["total"] / auto["device_memory_bytes"] <= 0.9
             assert speed(full) < speed(auto) < speed(none)
     assert 0 == recomputed[0] < recomputed[1] < recomputed[2] < recomputed[-1] == 32

@@ -176,6 +176,13 @@ def test_each_recipe_trains_what_upstream_s_file_does(braise, catalog, test_data
         assert ours["model"]["do_finetune"] == theirs["model"].get("do_finetune", entry["method"] == "sft")
 
 
+def test_a_file_for_upstream_s_trainer_keeps_its_default_recompute(braise):
+    for text, expected in {"run: {name: a}": "auto", "run: {name: a, model_type: hf}": "full"}.items():
+        (braise.folder / "mine.yaml").write_text(text)
+        job = planned_job(braise, "mine.yaml", "model.data.use_synthetic_data=true")
+        assert job["compute"]["recompute"] == expected
+
+
 def check_files(files, cluster, entry):
     """Gives the PyTorchJob or the SageMaker request."""
     if cluster == "slurm":
