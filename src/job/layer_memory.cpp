@@ -90,7 +90,9 @@ LayerMemory layer_memory(const Job& job, int64_t value_bytes, bool on_gpu) {
   // of a byte a value, and under LoRA's dropout a copy of its input.
   const auto linear = [&](double inputs, double outputs) {
     const double casts = job.compute.fp8 ? (job.lora ? outputs : 2 * outputs) / bytes : 0;
-    return inputs + casts + (job.lora && job.lora->dropout > 0 ? inputs : 0);
+    const double emulation =
+        job.compute.fp8 && !on_gpu ? kFp8EmulationBytes / bytes * std::max(inputs, outputs) : 0;
+    return inputs + casts + emulation + (job.lora && job.lora->dropout > 0 ? inputs : 0);
   };
   const double branch_gradient = splits_tokens || model.residual_dropout > 0 ? hidden : 0;
   const double norm = splits_tokens ? 2 * stream + hidden : stream;

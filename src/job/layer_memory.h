@@ -4,6 +4,9 @@
 
 namespace braise {
 
+// A CPU emulates FP8 through three fp32 copies of one operand at a time. In bytes a value.
+inline constexpr double kFp8EmulationBytes = 12;
+
 // What one decoder layer takes on a rank besides its weights, in bytes for each token of that rank's
 // micro-batch (after the context split, before the sequence split). It follows the blocks in src/model.
 // Expert-parallel ranks are taken to get equal shares of the tokens. No `mode` here is Recompute::kAuto.

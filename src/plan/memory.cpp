@@ -149,7 +149,9 @@ class Stage {
     const bool quantized = unit.nf4_bytes > 0;
     const double whole_tensor = quantized && layout_.tensor > 1 ? unit.largest_tensor : 0;
     const bool casts = job_.compute.fp8 && (shards_weights(shards) || quantized);
-    return {.weights = (quantized ? (unit.widest_linear + whole_tensor) * bytes_ : 0) +
+    const double emulation = job_.compute.fp8 && !machine_.accelerated ? kFp8EmulationBytes : 0;
+    return {.weights = emulation * unit.widest_linear +
+                       (quantized ? (unit.widest_linear + whole_tensor) * bytes_ : 0) +
                        (casts ? 2 * unit.widest_linear : 0)};
   }
 

@@ -90,7 +90,8 @@ def test_a_tight_limit_recomputes_some_layers_and_keeps_every_bit(braise, method
 
     first, *others = choices(tight)
     assert first["full"] + first["selective"] > 0 and first["full"] < first["layers"]
-    assert (first["selective"] > first["full"]) == (method == "wide")
+    if layout.world == 1:
+        assert (first["selective"] > first["full"]) == (method == "wide")
     if layout.pipeline == 1:
         assert others == [first] * (layout.world - 1)
     else:

@@ -7,7 +7,7 @@ import pytest
 from support.models import save_tiny_llama
 from support.programs import write_json_lines
 from support.ranks import Layout
-from support.reference import assert_close_tensors
+from support.reference import assert_close_tensors, assert_same_bits
 from support.runs import NO_OUTPUT, TINY, Run, tokenized_rows, tuning
 
 
@@ -37,7 +37,9 @@ def test_short_rows_share_micro_batches_and_keep_their_dropout(braise, tmp_path)
 
     # Rows that fit into one micro-batch are one, whatever its count of full rows, and so round alike.
     assert sum(len(row["input_ids"]) for row in rows[:12]) <= 3 * 64
-    assert train("shared", "model.train_batch_size=3").metrics[0]["loss"] == whole.metrics[0]["loss"]
+    assert_same_bits(
+        train("shared", "model.train_batch_size=3").state("exp_avg", 1), whole.state("exp_avg", 1)
+    )
 
 
 @pytest.mark.parametrize("precision", ["32", "bf16"])

@@ -14,6 +14,7 @@ from support.aws import aws_environment
 from support.catalog import CLUSTERS, ECR_IMAGE, launch_files, needed_keys, planned_job
 from support.kubernetes import assert_kubeflow_would_admit, pytorch_job_definition, read_manifests
 from support.programs import ROOT, Braise
+from support.runs import TINY
 from support.sagemaker import check_shape
 from transformers import (
     AutoModelForCausalLM,
@@ -179,7 +180,7 @@ def test_each_recipe_trains_what_upstream_s_file_does(braise, catalog, test_data
 def test_a_file_for_upstream_s_trainer_keeps_its_default_recompute(braise):
     for text, expected in {"run: {name: a}": "auto", "run: {name: a, model_type: hf}": "full"}.items():
         (braise.folder / "mine.yaml").write_text(text)
-        job = planned_job(braise, "mine.yaml", "model.data.use_synthetic_data=true")
+        job = planned_job(braise, "mine.yaml", *TINY, "model.data.use_synthetic_data=true")
         assert job["compute"]["recompute"] == expected
 
 
