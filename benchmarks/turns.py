@@ -99,7 +99,7 @@ class Trainer:
             self.largest_peak = max(self.largest_peak, usage.ru_maxrss * 1024)
             process.returncode = os.waitstatus_to_exitcode(status)
             if process.returncode != 0:
-                sys.exit(f"{process.args!r} failed:\n{self.log.read_text()}")
+                sys.exit(f"{process.args!r} ended with status {process.returncode}:\n{self.log.read_text()}")
 
 
 def run_in_turns(*trainers: Trainer) -> None:

@@ -96,7 +96,11 @@ LayerMemory layer_memory(const Job& job, int64_t value_bytes, bool on_gpu) {
   };
   const double branch_gradient = splits_tokens || model.residual_dropout > 0 ? hidden : 0;
   const double norm = splits_tokens ? 2 * stream + hidden : stream;
-  const double dense = std::max(branch_gradient + linear(activated, hidden), linear(hidden, widest) + norm);
+  // In FP8 SwiGLU's backward writes three casts at once, while it still holds its inputs.
+  const bool casts_together = job.compute.fp8 && !job.lora && model.activation == Activation::kSwiGlu;
+  const double swiglu = casts_together ? activated + (2 * widest + activated + hidden) / bytes : 0;
+  const double dense =
+      std::max(branch_gradient + std::max(linear(activated, hidden), swiglu), linear(hidden, widest) + norm);
   // Mixing the experts' outputs works on three fp32 rows, and an all-to-all holds its rows twice more. The
   // gradient of their inputs takes the place of their outputs.
   const double mixture = std::max(

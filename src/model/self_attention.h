@@ -29,6 +29,7 @@ class SelfAttention : public Branch {
   Tensor forward(Tensor x, const Pass& pass, Tensors* saved) const override;
   Backward backward(Tensor gradient, const std::function<Tensor()>& input, const Pass& pass,
                     Tensors& saved) const override;
+  const Linear* only_reader() const override { return &qkv_; }
 
  private:
   struct Heads {

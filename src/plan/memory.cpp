@@ -121,11 +121,12 @@ class Stage {
     return last_ ? sum + of_block(part, head()) : sum;
   }
 
+  // A trained weight keeps both FP8 layouts for a step, and a frozen one only that of forward.
   Memory lasting(const UnitSize& unit, double shards) const {
     const bool keeps_casts = job_.compute.fp8 && !shards_weights(shards) && unit.nf4_bytes == 0;
     const double run = unit.trained / shards * kFloat;
     return {.weights = unit.stored_bytes(bytes_) / (shards_weights(shards) ? shards : 1) +
-                       (keeps_casts ? 2 * unit.linear : 0),
+                       (keeps_casts ? (job_.lora ? 1 : 2) * unit.linear : 0),
             .gradients = run + (shards > 1 && keeps_whole_gradients() ? unit.trained * kFloat : 0),
             .optimizer = run * (bytes_ == kFloat ? 2 : 3)};
   }
@@ -148,11 +149,11 @@ class Stage {
   Memory remade_unit(const UnitSize& unit, double shards) const {
     const bool quantized = unit.nf4_bytes > 0;
     const double whole_tensor = quantized && layout_.tensor > 1 ? unit.largest_tensor : 0;
-    const bool casts = job_.compute.fp8 && (shards_weights(shards) || quantized);
+    const bool casts = job_.compute.fp8 && (shards_weights(shards) || job_.lora);
     const double emulation = job_.compute.fp8 && !machine_.accelerated ? kFp8EmulationBytes : 0;
     return {.weights = emulation * unit.widest_linear +
                        (quantized ? (unit.widest_linear + whole_tensor) * bytes_ : 0) +
-                       (casts ? 2 * unit.widest_linear : 0)};
+                       (casts ? unit.widest_linear : 0)};
   }
 
   Memory gathered(const BlockSize& block) const { return of_block(&Stage::gathered_unit, block); }
