@@ -14,6 +14,7 @@ from support.models import load, save_tiny_llama
 from support.parity import as_transformers_has
 from support.reference import Trained, in_steps, relative_error, train_reference
 from support.shards import write_shards
+from support.tiny import ADAM_EPSILON
 from workloads import LORA_TARGETS, NO_TARGET
 
 FP32: Json = {"compute": {"precision": "fp32"}}
@@ -75,7 +76,13 @@ def job_on_rows(folder: Path, rows: list[Json], steps: int) -> Json:
         "max_steps": steps,
         "data": {"train_shards": str(write_shards(folder, rows)), "row_length": 256, "shuffle": False},
         "batch": {"micro_rows": 2, "global_rows": len(rows) // steps},
-        "optimizer": {"beta1": 0.9, "clip_norm": 1.0, "beta2": 0.95, "weight_decay": 0.1},
+        "optimizer": {
+            "beta1": 0.9,
+            "clip_norm": 1.0,
+            "beta2": 0.95,
+            "weight_decay": 0.1,
+            "epsilon": ADAM_EPSILON,
+        },
         "schedule": {"peak": 1e-3, "minimum": 1e-4, "warmup_steps": 0, "decay_steps": steps},
         "checkpoint": {"every_steps": 1, "keep": 0},
     }

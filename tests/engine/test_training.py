@@ -284,6 +284,7 @@ SHAKESPEARE = [
     "model.train_batch_size=12",
     "model.val_batch_size=12",
     "trainer.max_steps=2000",
+    "model.optim.eps=1e-8",
     "model.optim.sched.warmup_steps=100",
 ]
 

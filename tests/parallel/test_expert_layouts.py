@@ -9,7 +9,6 @@ from support.programs import Braise, write_json_lines
 from support.ranks import Layout, case
 from support.reference import assert_close_tensors, assert_same_bits
 from support.runs import Run, tokenized_rows
-from support.tiny import ADAM_EPSILON
 
 STEPS, ROWS = 10, 5
 full = pytest.mark.full
@@ -52,7 +51,6 @@ class Mixtures:
             "model.data.shuffle=false",
             f"model.global_batch_size={ROWS}",
             "model.train_batch_size=1",
-            f"model.optim.eps={ADAM_EPSILON}",
             f"model.lr_decay_iters={STEPS}",
             f"trainer.max_steps={STEPS}",
         ]

@@ -9,7 +9,6 @@ from support.programs import Braise, write_json_lines
 from support.ranks import Layout, case
 from support.reference import TOLERANCE, assert_close_tensors, assert_same_bits
 from support.runs import KEEP_EVERY_STEP, Run
-from support.tiny import ADAM_EPSILON
 
 STEPS = 10
 full = pytest.mark.full
@@ -59,7 +58,6 @@ class Trainings:
             "model.data.tokenizer_name=bytes",
             "model.global_batch_size=5",
             "model.train_batch_size=1",
-            f"model.optim.eps={ADAM_EPSILON}",
             f"model.lr_decay_iters={STEPS}",
             f"trainer.max_steps={STEPS}",
             "trainer.val_check_interval=5",

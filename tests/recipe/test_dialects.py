@@ -168,7 +168,7 @@ def test_a_trainium_recipe_trains_as_its_native_twin(braise, tmp_path, request, 
         *["model.num_hidden_layers=3", "model.hidden_size=48", "model.rope_theta=5e5", "model.seed=1234"],
         *["model.data.train_dir=rows.jsonl", "trainer.max_steps=4", "model.train_batch_size=1"],
         "model.global_batch_size=3",
-        "model.optim={lr:1.5e-4,weight_decay:0.01,betas:[0.9,0.999]}",
+        "model.optim={lr:1.5e-4,eps:1e-8,weight_decay:0.01,betas:[0.9,0.999]}",
         "model.optim.sched={name:LinearAnnealingWithWarmUp,warmup_steps:2,min_lr:0}",
     )
     assert metrics(braise, "neuron") == pytest.approx(twin.series("loss"), rel=1e-6)

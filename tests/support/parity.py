@@ -42,9 +42,7 @@ def assert_trains_as(run, reference, rows, rename=as_transformers_has):
     assert_allclose(run.series("grad_norm"), expected.norms, rtol=TOLERANCE)
     found = rename(run.first_gradients(), reference.config)
     assert_close_tensors(found, expected.first_gradients)
-    # Where one weight's gradient is near Adam's epsilon, its rounding decides a good part of a step.
-    # So logits are held tightly only on the same weights, those of the export.
-    assert relative_error(run.logits(PROMPT), logits(reference)) < 5e-3
+    assert relative_error(run.logits(PROMPT), logits(reference)) < TOLERANCE
 
 
 def assert_parity(braise, base, *overrides, rename=as_transformers_has):

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 import torch
 from numpy.testing import assert_allclose
 
+from support.tiny import ADAM_EPSILON
+
 TOLERANCE = 1e-4
 
 # The models are tiny and tests run side by side, so further threads would only spin, waiting for each other.
@@ -44,7 +46,9 @@ def train_reference(model, steps, peak=1e-3):
         for name, weight in model.named_parameters()
         if weight.requires_grad
     }
-    optimizer = torch.optim.AdamW(trained.values(), lr=peak, betas=(0.9, 0.95), weight_decay=0.1)
+    optimizer = torch.optim.AdamW(
+        trained.values(), lr=peak, betas=(0.9, 0.95), eps=ADAM_EPSILON, weight_decay=0.1
+    )
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(steps), eta_min=peak / 10)
     result = Trained()
     for rows in steps:

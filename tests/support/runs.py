@@ -8,10 +8,11 @@ import torch
 from safetensors.torch import load_file
 
 from support.programs import BIN, json_lines, read_metrics, write_json_lines
+from support.tiny import ADAM_EPSILON
 
-RECIPE = """
-run: {name: test}
-trainer: {accelerator: cpu, precision: 32, max_steps: 20, log_every_n_steps: 1}
+RECIPE = f"""
+run: {{name: test}}
+trainer: {{accelerator: cpu, precision: 32, max_steps: 20, log_every_n_steps: 1}}
 model:
   train_batch_size: 3
   max_context_width: 64
@@ -20,7 +21,8 @@ model:
     lr: 1e-3
     weight_decay: 0.1
     betas: [0.9, 0.95]
-    sched: {warmup_steps: 0, min_lr: 1e-4}
+    eps: {ADAM_EPSILON}
+    sched: {{warmup_steps: 0, min_lr: 1e-4}}
 """
 
 # For runs from a random start.
