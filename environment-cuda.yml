@@ -1,5 +1,5 @@
 # What a machine with an NVIDIA GPU adds to environment.yml. A package named in both is taken from here.
-# Arrow 24 is the newest that shares its Abseil with this LibTorch.
+# Arrow 24 is the newest that shares its Abseil with this LibTorch. pip fetches cudnn-frontend's headers.
 dependencies:
   - libtorch=2.10.*=cuda130_mkl*
   - libarrow=24
@@ -12,3 +12,4 @@ dependencies:
   - libcudnn-dev=9
   - libcusolver-dev=12
   - libcusparse-dev=12
+  - pip

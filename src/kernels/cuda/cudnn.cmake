@@ -5,28 +5,29 @@ set(BRAISE_CUDNN_FRONTEND "" CACHE PATH "A folder that holds cudnn_frontend.h, t
 # NVIDIA publishes the headers inside this Python wheel, which is a zip archive.
 set(frontend_version 1.35.1)
 set(frontend_sha256 fde19f36d52b93a2a99f01b7d6f3226a7bb1b36a82f27e7e044d261683a263a2)
-string(CONCAT frontend_url
-  https://files.pythonhosted.org/packages/35/d2/6a2f688c80bc24dc94dc1c72092b926b66621cef185a7b7e2d5deff55549/
-  nvidia_cudnn_frontend-${frontend_version}-cp311-cp311-manylinux_2_27_x86_64.manylinux_2_28_x86_64.whl)
 set(frontend_folder ${PROJECT_BINARY_DIR}/cudnn-frontend-${frontend_version})
 
 function(braise_download_cudnn_frontend)
   set(partial ${frontend_folder}.partial)
   file(REMOVE_RECURSE ${partial})
-  # With EXPECTED_HASH, a failed download would end the configuration.
-  file(DOWNLOAD ${frontend_url} ${partial}/wheel.zip STATUS status INACTIVITY_TIMEOUT 20 TIMEOUT 300 TLS_VERIFY ON)
-  list(GET status 0 code)
-  list(GET status 1 problem)
-  if(code EQUAL 0)
-    file(SHA256 ${partial}/wheel.zip found_sha256)
+  # pip knows the site's mirror and certificates. The tags name the one file that the checksum is for.
+  find_program(BRAISE_PIP NAMES pip3 pip)
+  execute_process(COMMAND ${BRAISE_PIP} download --quiet --no-deps --only-binary=:all: --retries 1 --dest ${partial}
+                          --python-version 3.11 --platform manylinux_2_28_x86_64
+                          nvidia-cudnn-frontend==${frontend_version}
+                  TIMEOUT 300 RESULT_VARIABLE status ERROR_VARIABLE problem)
+  set(problem "pip failed (${status}) ${problem}")
+  file(GLOB wheel ${partial}/*.whl)
+  if(wheel)
+    file(SHA256 ${wheel} found_sha256)
     set(problem "the file does not have the expected checksum")
   endif()
   if(found_sha256 STREQUAL frontend_sha256)
-    file(ARCHIVE_EXTRACT INPUT ${partial}/wheel.zip DESTINATION ${partial}/files PATTERNS include/* */licenses/*)
+    file(ARCHIVE_EXTRACT INPUT ${wheel} DESTINATION ${partial}/files PATTERNS include/* */licenses/*)
     file(RENAME ${partial}/files ${frontend_folder})
   else()
     message(WARNING "cudnn-frontend ${frontend_version} was not downloaded: ${problem}. "
-                    "Configure again with a network, or set BRAISE_CUDNN_FRONTEND.")
+                    "Configure again with pip and a network, or set BRAISE_CUDNN_FRONTEND.")
   endif()
   file(REMOVE_RECURSE ${partial})
 endfunction()
