@@ -52,7 +52,8 @@ ROUNDS: list[dict[str, Settings]] = [
 def tokens_per_second(trainer: Trainer) -> float:
     tokens: list[int] = [line["tokens"] for line in read_lines(trainer.metrics)]
     warm = WARM_UP_STEPS - 1
-    return (tokens[-1] - tokens[warm]) / (trainer.step_ends[-1] - trainer.step_ends[warm])
+    seconds: float = trainer.step_ends[-1] - trainer.step_ends[warm]
+    return (tokens[-1] - tokens[warm]) / seconds
 
 
 def transformers_loss(name: str, tokenizer: Any, problems: Problems) -> float:

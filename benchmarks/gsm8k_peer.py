@@ -29,7 +29,7 @@ def as_dataset(problems: list[dict[str, str]]) -> Any:
     return datasets.Dataset.from_list(rows)
 
 
-class StepLog(transformers.TrainerCallback):
+class StepLog(transformers.TrainerCallback):  # type: ignore[misc]
     """Adds a line after each step, with the tokens so far that were not padding, as Braise does."""
 
     def __init__(self, path: Path, trainer: Any) -> None:

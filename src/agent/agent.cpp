@@ -136,6 +136,13 @@ Ending Agent::run(const std::function<Work()>& prepare) {
     if (!fault) return ending_;
     give_up_unless_mendable(*fault);
     ++ending_.restarts;
+    recompute_all_ |=
+        fault->kind == Fault::Kind::kOutOfMemory || fault->kind == Fault::Kind::kPerhapsOutOfMemory;
+    if (fault->kind == Fault::Kind::kOutOfMemory) {
+      // Our own choice was at fault, so this is none of the user's restarts. It cannot happen twice.
+      if (nodes_.is_first()) print_warning(describe(*fault));
+      continue;
+    }
     ++restarts_in_a_row_;
     if (nodes_.is_first() || !assembled) {
       print_warning(describe(*fault));
@@ -250,6 +257,7 @@ Supervision Agent::plan_attempt(Descriptor& store_socket) {
   place.master_port = all[0][0];
 
   ProcessSpec process = work_.process;
+  if (recompute_all_) process.environment["BRAISE_RECOMPUTE_ALL"] = "1";
   if (!work_.is_engine) {
     store_socket.close();
     // PyTorch would go by the host's name, which often stands for an address that nobody else can reach.
@@ -366,7 +374,7 @@ void Agent::give_up_unless_mendable(const Fault& fault) {
   // Where the nodes are still together, they must all decide by what they have agreed on.
   if (fault.kind == Fault::Kind::kLostNode ? is_asked_to_stop() : ending_.was_asked_to_stop)
     throw Interrupted("interrupted, and could not save: " + describe(fault));
-  if (restarts_in_a_row_ < job_.recovery.max_restarts) return;
+  if (fault.kind == Fault::Kind::kOutOfMemory || restarts_in_a_row_ < job_.recovery.max_restarts) return;
   if (restarts_in_a_row_ == 0) throw std::runtime_error(describe(fault));
   fail("{}\nGave up after {}{} (run.max_restarts).", describe(fault), count_of(restarts_in_a_row_, "restart"),
        work_.is_engine ? " that reached no new checkpoint" : "");

@@ -71,6 +71,7 @@ class Agent {
   Work work_;
   Ending ending_;
   bool in_attempt_ = false;
+  bool recompute_all_ = false;  // Automatic recompute has proved too little.
   int64_t saved_step_ = 0;
   int64_t restarts_in_a_row_ = 0;
 };

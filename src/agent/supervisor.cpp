@@ -25,10 +25,6 @@ constexpr auto kSameRequest = std::chrono::milliseconds(100);
 // How long the rank that caused a failure has to say so and exit, once another has noticed.
 constexpr auto kTimeToExplain = std::chrono::seconds(5);
 
-// Set once automatic recompute has proved too little. An agent runs one job, so this lasts through the
-// attempts that follow. One node's ranks are enough to tell all the others.
-bool recompute_all = false;
-
 // How many processes the kernel has killed for lack of memory, also within a cgroup's limit.
 int64_t count_memory_kills() {
   std::ifstream counters("/proc/vmstat");
@@ -143,7 +139,6 @@ Supervisor::Supervisor(Supervision supervision, StopRequests& stop)
     ranks_[index].state.rank = supervision_.first_rank + static_cast<int64_t>(index);
     if (!supervision_.logs.empty())
       ranks_[index].log = std::make_unique<AppendFile>(supervision_.logs[index]);
-    if (recompute_all) supervision_.processes[index].environment["BRAISE_RECOMPUTE_ALL"] = "1";
     processes_.start(supervision_.processes[index]);
     if (!supervision_.is_engine) guards_.emplace_back(processes_.id(index));
   }
@@ -278,9 +273,8 @@ std::optional<Fault> Supervisor::fault() {
     fault.kind = Fault::Kind::kBadInput;
   } else if (rank.lost_a_peer) {
     fault.kind = Fault::Kind::kSecondary;
-  } else if (rank.may_have_lacked_memory() && !recompute_all &&
-             std::ranges::any_of(ranks_, &Rank::could_recompute_more)) {
-    recompute_all = true;
+  } else if (rank.may_have_lacked_memory() && std::ranges::any_of(ranks_, &Rank::could_recompute_more)) {
+    fault.kind = rank.would_repeat ? Fault::Kind::kOutOfMemory : Fault::Kind::kPerhapsOutOfMemory;
     fault.cause = fault.cause.substr(0, fault.cause.find(". ")) +
                   ". A restart recomputes every layer, as model.activation_checkpointing=true does";
   } else if (rank.would_repeat) {

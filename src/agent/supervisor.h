@@ -22,6 +22,9 @@ struct Fault {
     kInterrupted,
     kLasting,
     kBadInput,
+    // These two only while automatic recompute keeps activations that it could give up.
+    kOutOfMemory,
+    kPerhapsOutOfMemory,
   };
   Kind kind = Kind::kFailed;
   std::string cause;

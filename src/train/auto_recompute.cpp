@@ -108,10 +108,9 @@ RecomputePlan settle_recompute(const Job& job, const Placement& placement) {
   const auto predicted = static_cast<int64_t>(own.memory.total());
 
   // Every rank says this, since each node's agent must know whether a restart could save memory.
-  Json event = {{"event", "recompute"}, {"predicted_bytes", predicted}, {"available_bytes", memory}};
+  Json event = {{"predicted_bytes", predicted}, {"available_bytes", memory}};
   event.update(Json(own.recompute));
-  std::puts(json_text(event).c_str());
-  std::fflush(stdout);
+  emit("recompute", event);
   const std::string reason =
       ran_out ? "memory ran out with less"
               : fmt::format("a rank needs {} of its {}", format_bytes(predicted), format_bytes(memory));

@@ -8,12 +8,13 @@
 // What the engine tells whoever started it: one JSON object a line on stdout. docs/engine.md lists the kinds.
 namespace braise {
 
-// Rank 0 speaks for all, but each node's first rank tells of files, and every rank of its errors and health.
+// Rank 0 speaks for all, but each node's first rank tells of files, and every rank of its errors, health and
+// memory.
 enum class Voice { kJob, kNode, kRank };
 inline Voice own_voice = Voice::kJob;
 
 inline Voice voice_for(std::string_view kind) {
-  if (kind == "error" || kind == "heartbeat") return Voice::kRank;
+  if (kind == "error" || kind == "heartbeat" || kind == "recompute") return Voice::kRank;
   return kind == "checkpoint" ? Voice::kNode : Voice::kJob;
 }
 

@@ -66,7 +66,7 @@ std::vector<AttentionShapes> attention_shapes(const Job& job, const LayerShapes&
   for (int64_t position = 0; std::ssize(shapes.query_offsets) < kAttentionBatches;) {
     std::vector<int32_t> lengths;
     for (int64_t count = 0, tokens = 0; count < most_rows; ++count, ++position) {
-      const Row row = rows.read(position, 1).front();
+      const Row row = rows.read(position);
       tokens += std::ssize(row.ids);
       if (count > 0 && tokens > micro_batch_tokens(job)) break;
       lengths.insert(lengths.end(), row.document_lengths.begin(), row.document_lengths.end());

@@ -83,13 +83,6 @@ Row TrainingRows::read(int64_t position) const {
   return shards_->row(job_.data.shuffle ? permuted(index, epoch_rows, epoch_key) : index);
 }
 
-std::vector<Row> TrainingRows::read(int64_t first_position, int64_t count) const {
-  std::vector<Row> rows;
-  rows.reserve(count);
-  for (int64_t index = 0; index < count; ++index) rows.push_back(read(first_position + index));
-  return rows;
-}
-
 // As if cut from a longer text, so every position has a target.
 Row TrainingRows::synthetic_row(int64_t position) const {
   const uint64_t key = random_word(random_key(job_.seed, "synthetic rows"), position);

@@ -26,7 +26,6 @@ class TrainingRows {
   int64_t rows_per_epoch() const;
   std::string fingerprint() const { return shards_ ? shards_->fingerprint() : ""; }
   Row read(int64_t position) const;
-  std::vector<Row> read(int64_t first_position, int64_t count) const;
 
  private:
   Row synthetic_row(int64_t position) const;

@@ -103,7 +103,7 @@ def test_a_tight_limit_recomputes_some_layers_and_keeps_every_bit(braise, method
 
 
 def test_a_run_that_loses_its_memory_goes_on_with_full_recompute(braise):
-    words = [*MODEL, "trainer.max_steps=3"]
+    words = [*MODEL, "trainer.max_steps=3", "run.max_restarts=0"]
     roomy = Run(braise, "roomy", *words).train(env=limited(braise, PLENTY))
     limit = int(limit_between(braise, roomy))
     # The limit comes only once the engine has chosen.
@@ -117,7 +117,7 @@ def test_a_run_that_loses_its_memory_goes_on_with_full_recompute(braise):
     assert "out of memory. A restart recomputes every layer" in squeezed.result.stderr
     assert_same_bits(squeezed.state("weight"), roomy.state("weight"))
 
-    plain = Run(braise, "plain", *words, "model.activation_checkpointing=false")
+    plain = Run(braise, "plain", *words, "model.activation_checkpointing=false", "run.max_restarts=3")
     message = plain.train(env=limited(braise, limit), status=1).result.stderr
     assert "model.activation_checkpointing=true" in message and "Restarting" not in message
 
