@@ -13,8 +13,7 @@ from workloads import LORA
 
 STEPS = 3
 LAUNCH_SECONDS = 90  # A deadlock must not take the time of the other checks.
-# Adam divides by a gradient's size, so with the usual epsilon it would magnify the rounding of one near zero.
-STEADY: Json = {"batch": {"micro_rows": 1}, "optimizer": {"epsilon": 1e-5}}
+SINGLE_ROWS: Json = {"batch": {"micro_rows": 1}}  # So that a pipeline has several micro-batches.
 
 # For each training: changes to the model, further settings, and the limits for the loss and for gradients.
 TRAININGS: dict[str, tuple[Json, Json, float, float]] = {
@@ -31,7 +30,7 @@ def start(host: Host, name: str, training: str, *layers: Json) -> EngineRun:
     job = host.once(
         f"rows for {training}", lambda: packed_job(host, f"one-rank/{training}", WIDE_HEADS | shape, STEPS)
     )
-    return EngineRun(host, name, job, STEADY, settings, *layers)
+    return EngineRun(host, name, job, SINGLE_ROWS, settings, *layers)
 
 
 def against_one_rank(run: EngineRun, training: str) -> str:
