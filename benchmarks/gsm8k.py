@@ -104,6 +104,11 @@ class Benchmark:
         folder = self.folder / f"trl-{self.peers}"
         folder.mkdir()
         lora = ours["lora"]
+        if probe:
+            # Half a step's passes show the rate as well.
+            settings = settings | {
+                "gradient_accumulation_steps": settings["gradient_accumulation_steps"] // 2
+            }
         job = {
             "model": self.model,
             "data": str(self.folder / "train.jsonl"),

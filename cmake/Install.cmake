@@ -12,4 +12,4 @@ install(CODE [[
 
 # This is ${braise:root}. The quickstart trains on the docs and the source.
 install(DIRECTORY docs recipes src DESTINATION share/braise)
-install(FILES README.md LICENSE DESTINATION share/braise OPTIONAL)
+install(FILES README.md CHANGELOG.md LICENSE DESTINATION share/braise OPTIONAL)

@@ -264,7 +264,12 @@ def test_models_and_settings_that_do_not_fit_are_refused(album, mllama, tmp_path
 )
 def test_the_catalog_has_the_released_sizes_and_plans_for_images(braise, recipe, count):
     name = f"training/llama/hf_llama3_2_{recipe}_pretrain"
-    one, three = (braise.json("plan", name, f"model.data.images_per_row={images}") for images in (1, 3))
+    one, three = (
+        braise.json(
+            "plan", name, f"model.data.images_per_row={images}", "model.activation_checkpointing=true"
+        )
+        for images in (1, 3)
+    )
     assert one["parameters"] == count
     # Even with recompute, each of the tower's 40 layers keeps its input: 6,432 x 1,280 values in bf16.
     assert (
