@@ -7,6 +7,7 @@ meets its target.
 import argparse
 import json
 import os
+import statistics
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -24,7 +25,7 @@ THREADS = len(os.sched_getaffinity(0))
 TARGET = 2.5 if cpu_has_bf16() else 1.9
 # They include loading and compiling, and are left out on both sides.
 WARM_UP_STEPS = 2
-PROBE_STEPS = WARM_UP_STEPS + 2
+PROBE_STEPS = WARM_UP_STEPS + 5
 
 Settings = dict[str, Any]
 Problems = list[dict[str, str]]
@@ -54,6 +55,16 @@ def tokens_per_second(trainer: Trainer) -> float:
     warm = WARM_UP_STEPS - 1
     seconds: float = trainer.step_ends[-1] - trainer.step_ends[warm]
     return (tokens[-1] - tokens[warm]) / seconds
+
+
+def median_tokens_per_second(trainer: Trainer) -> float:
+    """For short probes, where one step that compiles again for a new shape would decide the mean."""
+    tokens: list[int] = [line["tokens"] for line in read_lines(trainer.metrics)]
+    ends: list[float] = trainer.step_ends
+    return statistics.median(
+        (tokens[step] - tokens[step - 1]) / (ends[step] - ends[step - 1])
+        for step in range(WARM_UP_STEPS, len(ends))
+    )
 
 
 def transformers_loss(name: str, tokenizer: Any, problems: Problems) -> float:
@@ -137,7 +148,7 @@ class Benchmark:
             }
             trainers = {name: self.peer(settings, probe=True) for name, settings in entrants.items()}
             run_in_turns(*trainers.values())
-            rates = {name: tokens_per_second(trainer) for name, trainer in trainers.items()}
+            rates = {name: median_tokens_per_second(trainer) for name, trainer in trainers.items()}
             print(
                 "TRL, tokens/s:", "; ".join(f"{name} {rate:.0f}" for name, rate in rates.items()), flush=True
             )
