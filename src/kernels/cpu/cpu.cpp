@@ -313,7 +313,7 @@ bool multiplies_pairs() {
 }
 
 bool may_prefer_onednn() {
-  return has_onednn() && (hwy::SupportedTargets() & HWY_AVX3) != 0;
+  return has_onednn() && (hwy::SupportedTargets() & HWY_AVX3) != 0 && !multiplies_pairs();
 }
 
 std::unique_ptr<Kernels> make_kernels(Products products) {

@@ -10,7 +10,8 @@ namespace braise::cpu {
 // rate. On Intel's it is no faster than widening, and AMX, which only oneDNN uses, does the work instead.
 bool multiplies_pairs();
 
-// Whether oneDNN is worth a race against our tile here. Under AVX2 the tile is known to win.
+// Whether oneDNN is worth a race against our tile here. Under AVX2 and on AMD's AVX-512 the tile is
+// known to win whole steps, though there oneDNN can win a race, whose operands stay in the cache.
 bool may_prefer_onednn();
 
 struct Products {

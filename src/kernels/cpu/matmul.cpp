@@ -25,10 +25,10 @@ struct Blocking {
 // Cores with AVX-512 have 1 MiB or more.
 constexpr int64_t kL2HalfMebibytes = kLanes == 16 ? 2 : 1;
 // Each sweep revisits the result, so they are deep.
-constexpr Blocking kRowMajor{576, kL2HalfMebibytes * 54 << 10, 4 * kTileRows};
+constexpr Blocking kRowMajor{576, kL2HalfMebibytes * 54 << 10, kL2HalfMebibytes * 4 * kTileRows};
 // A transposed `a` is packed again for each block, so blocks are wide, and groups use whole cache lines of
 // it.
-constexpr Blocking kTransposed{256, kL2HalfMebibytes * 72 << 10, 8 * kTileRows};
+constexpr Blocking kTransposed{256, kL2HalfMebibytes * 72 << 10, kL2HalfMebibytes * 8 * kTileRows};
 // A sum over a vocabulary has one large term and a long tail of tiny ones, which it swallows while they share
 // a register. Released GPT-2's worst gradient is off by 1.5e-4 if that lasts for 576 terms.
 constexpr int64_t kLongSum = 1 << 14;
@@ -61,9 +61,10 @@ int64_t steps_for(int64_t terms, bool paired) {
 }
 
 // Copies a row-major matrix to panels [steps, width], with zeros past its last column. A step is a row in
-// fp32, or two rows in pairs.
+// fp32, or two rows in pairs. Each row may be read up to `readable` columns, so that a panel narrower than a
+// vector needs no partial load.
 template <int64_t kWidth, bool kPaired>
-void pack_panels(float* panels, const Matrix& from) {
+void pack_panels(float* panels, const Matrix& from, int64_t readable) {
   constexpr int64_t kAhead = 8;
   constexpr int64_t kRows = kPaired ? 2 : 1;
   const int64_t stride = panel_stride(steps_for(from.rows, kPaired), kWidth);
@@ -78,7 +79,8 @@ void pack_panels(float* panels, const Matrix& from) {
     };
     float* to = panels + k / kRows * kWidth;
     int64_t first = 0;
-    for (; first + round_up(kWidth, kLanes) <= columns; first += kWidth, to += stride) {
+    for (; first + kWidth <= columns && first + round_up(kWidth, kLanes) <= readable;
+         first += kWidth, to += stride) {
 #pragma GCC unroll 4
       for (int64_t i = 0; i < kWidth; i += kLanes)
         store(step([&](Values values) HWY_ATTR { return load(values + (first + i)); }), to + i);
@@ -94,13 +96,14 @@ void pack_panels(float* panels, const Matrix& from) {
 }
 
 template <int64_t kWidth>
-void pack_panels(float* panels, const Matrix& from, bool paired) {
-  paired ? pack_panels<kWidth, true>(panels, from) : pack_panels<kWidth, false>(panels, from);
+void pack_panels(float* panels, const Matrix& from, int64_t readable, bool paired) {
+  paired ? pack_panels<kWidth, true>(panels, from, readable)
+         : pack_panels<kWidth, false>(panels, from, readable);
 }
 
 // `staging` has room for kTileColumns columns of `b`.
 void pack_b(float* panels, const Matrix& b, bool paired, float* staging) {
-  if (b.column_stride == 1) return pack_panels<kTileColumns>(panels, b, paired);
+  if (b.column_stride == 1) return pack_panels<kTileColumns>(panels, b, b.columns, paired);
   const Matrix source = b.transposed();
   const int64_t steps = steps_for(b.rows, paired);
   const int64_t padded = round_up(steps, kLanes);
@@ -208,7 +211,7 @@ class Sweep {
                                : in_place ? steps_for(a.row_stride, whole_.paired)
                                           : round_up(steps_, kLineFloats);
     if (transposed) {
-      pack_panels<kTileRows>(staging, a.transposed(), whole_.paired);
+      pack_panels<kTileRows>(staging, a.transposed(), whole_.a.rows - row, whole_.paired);
     } else if (!in_place) {
       for (int64_t i = 0; i < a.rows; ++i)
         (whole_.paired ? copy_pairs : widen)(staging + i * row_stride, a.row(i), a.columns, row_stride);

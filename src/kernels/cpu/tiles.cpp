@@ -85,7 +85,11 @@ HWY_INLINE void multiply_panel(const Product& panel, const Strides& strides) {
   for (int64_t left = panel.rows; left > 0;
        left -= kRows, c += kRows * c_stride, strip += panel.a_strip_stride) {
 #pragma GCC unroll 8
-    for (int row = 0; row < kRows; ++row) hwy::Prefetch(c + row * c_stride + kVectors * kLanes - 1);
+    for (int row = 0; row < kRows; ++row) {
+#pragma GCC unroll 4
+      for (int64_t last = kVectors * kLanes - 1; last >= 0; last -= kLineFloats)
+        hwy::Prefetch(c + row * c_stride + last);
+    }
     const Tile<kPaired, kRows, kVectors> tile(panel.a + strip, panel.b, panel.depth, strides,
                                               panel.next_a + strip);
     if (panel.accumulate) {
