@@ -5,6 +5,7 @@ meets its target.
 """
 
 import argparse
+import functools
 import json
 import os
 import statistics
@@ -26,6 +27,7 @@ TARGET = 2.5 if cpu_has_bf16() else 1.9
 # They include loading and compiling, and are left out on both sides.
 WARM_UP_STEPS = 2
 PROBE_STEPS = WARM_UP_STEPS + 5
+TOKENS_IN_AN_EXAMPLE = 256
 
 Settings = dict[str, Any]
 Problems = list[dict[str, str]]
@@ -35,19 +37,27 @@ def batches(rows: int, passes: int, **more: Any) -> Settings:
     return {"per_device_train_batch_size": rows, "gradient_accumulation_steps": passes, **more}
 
 
-# TRL's best is found a round at a time: the best so far meets each of a round's changes to it, in turns.
-# Every way of batching takes about 2,048 tokens a step, as the recipe does.
-FIRST: tuple[str, Settings] = ("packed", batches(1, 2, packing=True))
-ROUNDS: list[dict[str, Settings]] = [
-    {
-        "one example at a time": batches(1, 8, packing=False),
-        "padded, by length": batches(2, 4, packing=False, train_sampling_strategy="group_by_length"),
-    },
-    {"padding-free": batches(2, 4, packing=False, padding_free=True, max_length=None)},
+def search_rounds(examples: int) -> list[dict[str, Settings]]:
+    """TRL's best is found a round at a time: the best so far meets each of a round's changes to it, in turns.
+
+    The first round takes one example at a time. Every way of batching takes about as many `examples` in a
+    step as the recipe does.
+    """
+    by_length = {"packing": False, "train_sampling_strategy": "group_by_length"}
+    precisions: dict[str, Settings] = {"fp32": {}}
     # Without bf16 instructions PyTorch emulates them, many times slower.
-    {"bf16 autocast": {"bf16": True}, "bf16 weights": {"weights": "bfloat16"}} if cpu_has_bf16() else {},
-    {"torch.compile": {"compiled": True}},
-]
+    if cpu_has_bf16():
+        precisions |= {"bf16 autocast": {"bf16": True}, "bf16 weights": {"weights": "bfloat16"}}
+    return [
+        {name: batches(1, examples, packing=False) | change for name, change in precisions.items()},
+        {
+            "packed": batches(1, 1, packing=True, max_length=examples * TOKENS_IN_AN_EXAMPLE),
+            "padded in twos, by length": batches(2, max(1, examples // 2), **by_length),
+            "padded, by length": batches(examples, 1, **by_length),
+            "padding-free": batches(examples, 1, packing=False, padding_free=True, max_length=None),
+        },
+        {"torch.compile": {"compiled": True}},
+    ]
 
 
 def tokens_per_second(trainer: Trainer) -> float:
@@ -107,19 +117,18 @@ class Benchmark:
             [[str(BRAISE), *self.command(method)]], THREADS, metrics, self.folder / f"{method}.log"
         )
 
+    @functools.cached_property
+    def our_job(self) -> Any:
+        files = braise(self.folder, *self.command("lora"), "run.name=described", "--dry-run")["files"]
+        return json.loads(next(self.folder / file for file in files if file.endswith("job.json")).read_text())
+
     def peer(self, settings: Settings, probe: bool) -> Trainer:
         """With the adapter, optimizer, schedule and validation that the recipe gives Braise."""
-        files = braise(self.folder, *self.command("lora"), "run.name=described", "--dry-run")["files"]
-        ours = json.loads(next(self.folder / file for file in files if file.endswith("job.json")).read_text())
+        ours = self.our_job
         self.peers += 1
         folder = self.folder / f"trl-{self.peers}"
         folder.mkdir()
         lora = ours["lora"]
-        if probe:
-            # Half a step's passes show the rate as well.
-            settings = settings | {
-                "gradient_accumulation_steps": settings["gradient_accumulation_steps"] // 2
-            }
         job = {
             "model": self.model,
             "data": str(self.folder / "train.jsonl"),
@@ -138,14 +147,13 @@ class Benchmark:
         return Trainer([[*PEER, json.dumps(job)]], THREADS, folder / "metrics.jsonl", folder / "log")
 
     def find_best_peer(self) -> Settings:
-        label, best = FIRST
-        for changes in filter(None, ROUNDS):
-            entrants = {label: best} | {
-                name if "packing" in change else f"{label}, {name}": change
-                if "packing" in change
-                else best | change
-                for name, change in changes.items()
-            }
+        if self.our_job["data"]["packing"]:
+            sys.exit("the recipe packs this many examples, and TRL's steps would not match; take fewer")
+        label = ""
+        best: Settings = {}
+        for changes in search_rounds(self.our_job["batch"]["global_rows"]):
+            entrants = {label: best} if best else {}
+            entrants |= {f"{label}, {name}".lstrip(", "): best | change for name, change in changes.items()}
             trainers = {name: self.peer(settings, probe=True) for name, settings in entrants.items()}
             run_in_turns(*trainers.values())
             rates = {name: median_tokens_per_second(trainer) for name, trainer in trainers.items()}
@@ -179,7 +187,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with GSM8K's train.jsonl and test.jsonl")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--train-examples", type=int, default=64)
+    parser.add_argument("--train-examples", type=int, default=128)
     parser.add_argument("--test-examples", type=int, default=24)
     parser.add_argument("--only", nargs="+", choices=["sft", "lora", "qlora", "trl"], default=["lora", "trl"])
     parser.add_argument("--trl", type=json.loads, help="TRL's settings, as an earlier search printed them")
