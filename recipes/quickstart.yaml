@@ -20,6 +20,7 @@ model:
   intermediate_size: 384
   max_context_width: 128
   train_batch_size: 8
+  max_global_batch_size: 8
   val_batch_size: 8
   optim:
     lr: 3e-3

@@ -14,7 +14,5 @@ model:
     lr: 6e-4
     weight_decay: 0.1
     betas: [0.9, 0.95]
-    sched:
-      warmup_steps: 50
   data:
     train_dir: null

@@ -13,8 +13,8 @@ NO_TARGET = -100
 LORA_TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 WARM_UP_STEPS = 3  # They compile graphs, grow the allocator, and let recompute and FP8's scales settle.
 
-# What each recipe puts in job.json that bears on speed. A bundle has no recipes, so tests/gpu holds these to
-# the real ones.
+# What each recipe puts in job.json that bears on speed, given plenty of data. A bundle has no recipes, so
+# tests/gpu holds these to the real ones.
 RECIPES: dict[str, Json] = {
     "training/pretrain": {
         "data": {"row_length": 2048, "packing": True},
@@ -23,8 +23,8 @@ RECIPES: dict[str, Json] = {
         "lora": None,
     },
     "fine-tuning/lora": {
-        "data": {"row_length": 1024, "packing": True},
-        "batch": {"micro_rows": 2, "global_rows": 2},
+        "data": {"row_length": 2048, "packing": True},
+        "batch": {"micro_rows": 1, "global_rows": 8},
         "compute": {"recompute": "auto", "deterministic": False, "offload_activations": False},
         "lora": {"rank": 32, "alpha": 16, "dropout": 0, "targets": LORA_TARGETS, "quantize_base": False},
     },
@@ -132,5 +132,5 @@ PRETRAIN, LORA = RECIPES["training/pretrain"], RECIPES["fine-tuning/lora"]
 WORKLOADS = {
     "1b": Workload("Llama 3.2 1B", PRETRAIN, SHAKESPEARE, layers=16, hidden=2048, ffn=8192, tied=True),
     "8b-layers": Workload("8 layers of Llama 3.1 8B", PRETRAIN, GSM8K, layers=8, hidden=4096, ffn=14336),
-    "8b-lora": Workload("Llama 3.1 8B, LoRA", LORA, GSM8K, layers=32, hidden=4096, ffn=14336, timed_steps=21),
+    "8b-lora": Workload("Llama 3.1 8B, LoRA", LORA, GSM8K, layers=32, hidden=4096, ffn=14336),
 }

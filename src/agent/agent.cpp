@@ -246,10 +246,12 @@ Supervision Agent::plan_attempt(Descriptor& store_socket) {
   NodePlace& place = plan.place;
   place.master_address = nodes_.master_address();
   if (place.count == 1) place.interface = "lo";
-  // A new port for each attempt, so that nothing of the last one can get in.
+  // A new port for each attempt, so that nothing of the last one can get in. PyTorch's store asks for no
+  // secret, so it hears only the nodes that have shown ours.
   const bool meeting = job_.parallel.world() > 1 || !work_.is_engine;
   nodes_.together([&] {
-    if (meeting && nodes_.is_first()) store_socket = listen_for(place.master_address, 0);
+    if (meeting && nodes_.is_first())
+      store_socket = listen_for(place.master_address, "", 0, nodes_.addresses());
   });
   const std::vector<Json> all =
       nodes_.exchange({store_socket.get() < 0 ? 0 : own_port(store_socket), is_asked_to_stop()});

@@ -9,26 +9,12 @@
 #include "agent/attempts.h"
 #include "agent/run_folder.h"
 #include "base/error.h"
+#include "formats/exports.h"
 
 namespace braise {
 namespace {
 
 constexpr std::array kCheckpointFolders = {"full", "peft_full", "sharded", "peft_sharded", kFinishFolder};
-
-constexpr const char* kMergedFolder = "final-model";
-// All that train/export.cpp and `braise export` may write, apart from numbered weight files.
-constexpr std::array kExportFiles = {"config.json",
-                                     "generation_config.json",
-                                     "tokenizer.json",
-                                     "tokenizer_config.json",
-                                     "chat_template.jinja",
-                                     "model.safetensors",
-                                     "model.safetensors.index.json",
-                                     "adapter_config.json",
-                                     "adapter_model.safetensors",
-                                     "preprocessor_config.json",
-                                     "braise_base.json",
-                                     ".braise-export.json"};
 
 fs::path with_suffix(const fs::path& path, const std::string& suffix) {
   const fs::path real = fs::weakly_canonical(path);
@@ -50,19 +36,6 @@ bool is_our_log(const fs::path& path) {
   if (!without_numbers(path.filename().string()).starts_with("#-#") || path.extension() != ".log")
     return false;
   return fs::is_regular_file(path) && MappedFile(path).bytes().starts_with("braise ");
-}
-
-void find_foreign_files(const fs::path& export_folder, std::vector<std::string>& found) {
-  std::error_code absent;
-  for (const auto& entry : fs::directory_iterator(export_folder, absent)) {
-    const std::string name = entry.path().filename();
-    if (name == kMergedFolder && entry.is_directory() && !entry.is_symlink()) {
-      find_foreign_files(entry.path(), found);
-    } else if (std::ranges::count(kExportFiles, name) == 0 &&
-               without_numbers(name) != "model-#-of-#.safetensors") {
-      found.push_back(display_path(entry.path()));
-    }
-  }
 }
 
 // Of the newest checkpoint, or else the record of a finish. No run can use damaged ones.
@@ -94,18 +67,34 @@ std::optional<Job> readable_run_job(const fs::path& run_dir) {
   }
 }
 
-// The link may lead elsewhere: to a later periodic export, or nowhere after a kill just before it was made.
+// An export without a record is known by the run's link, and is only ever moved.
 bool owns_final_export(const Job& job) {
   const fs::path folder = job.checkpoint.final_export_dir;
   if (!has_content(folder)) return false;
-  const fs::path link = fs::path(job.output.run_dir) / kModelLink;
-  if (fs::is_symlink(link) && fs::exists(link) &&
-      (fs::equivalent(link, folder) || is_within(link, folder / kMergedFolder))) {
-    return true;
+  if (const auto owner = export_owner(folder)) return owner == stored_identity(job);
+  return is_within(fs::path(job.output.run_dir) / kModelLink, folder);
+}
+
+// What the run has in one of kCheckpointFolders: that folder, unless it holds other things too.
+std::vector<fs::path> own_saves(const Job& job, const char* kind) {
+  const fs::path folder = fs::path(job.checkpoint.dir) / kind;
+  if (kind == std::string_view(kFinishFolder))
+    return own_checkpoint_files(folder).unchanged.empty() ? std::vector<fs::path>() : std::vector{folder};
+  const bool has_run = last_saved(job.checkpoint.dir) || readable_run_job(job.output.run_dir);
+  std::vector<fs::path> own;
+  bool is_all = true;
+  std::error_code absent;
+  for (const auto& entry : fs::directory_iterator(folder, absent)) {
+    const std::string name = entry.path().filename();
+    const bool is_export =
+        name.starts_with("steps_") &&
+        (export_owner(entry) ? export_owner(entry) == stored_identity(job) : has_run && holds_a_model(entry));
+    const bool is_checkpoint =
+        name.find("step_") != std::string::npos && !own_checkpoint_files(entry).unchanged.empty();
+    if (is_export || is_checkpoint) own.push_back(entry);
+    is_all &= is_export || is_checkpoint || destination_of_partial(entry);
   }
-  const std::optional<Job> earlier = readable_run_job(job.output.run_dir);
-  const bool is_export = is_present(folder / "config.json") || is_present(folder / "adapter_config.json");
-  return is_export && earlier && earlier->checkpoint.final_export_dir == folder;
+  return is_all && !own.empty() ? std::vector{folder} : own;
 }
 
 // `writer` saved what is in the job's checkpoint folder. Its run folder may have been moved or renamed since.
@@ -147,7 +136,8 @@ std::vector<fs::path> earlier_files(const Job& job) {
     }
   }
   if (owns_final_export(job)) paths.emplace_back(job.checkpoint.final_export_dir);
-  for (const char* name : kCheckpointFolders) paths.push_back(fs::path(job.checkpoint.dir) / name);
+  for (const char* kind : kCheckpointFolders)
+    std::ranges::move(own_saves(job, kind), std::back_inserter(paths));
   for (const char* name : {kModelLink, kAdapterLink, kRecipeFile, kJobFile}) paths.push_back(run_dir / name);
   std::erase_if(paths, [](const fs::path& path) { return !is_present(path); });
   return paths;
@@ -188,7 +178,7 @@ class Aside {
     if (is_within(folder, job_.output.run_dir))
       return path_after_move(folder, job_.output.run_dir, run_dir()) / path.filename();
     if (path == job_.checkpoint.final_export_dir) return with_suffix(path, "." + name_);
-    return checkpoint_dir() / path.filename();
+    return checkpoint_dir() / path.lexically_relative(job_.checkpoint.dir);
   }
 
  private:
@@ -205,10 +195,12 @@ void check_nothing_is_overwritten(const Job& job, bool moving_aside) {
         "exp_manager.export_full_model.final_export_dir is {}, which holds the run itself; name a new folder",
         display_path(final_export));
   }
-  if (has_content(final_export) && !owns_final_export(job)) {
+  // A run that has begun may find files added there, which its export leaves in place.
+  const bool is_free = !has_content(final_export) || (!holds_a_model(final_export) && can_be_continued(job));
+  if (!is_free && !owns_final_export(job)) {
     refuse(
-        "exp_manager.export_full_model.final_export_dir is {}, which holds files that the export would "
-        "replace; name a new or empty folder",
+        "exp_manager.export_full_model.final_export_dir is {}, which holds files that this run did not "
+        "write; name a new or empty folder",
         display_path(final_export));
   }
   if (moving_aside) return;
@@ -245,6 +237,18 @@ void check_checkpoint_folder(const Job& job) {
       folder, display_path(stored->checkpoint.dir));
 }
 
+// The checkpoint that a run began from stays in its command. Any other that is named must not be passed over.
+void check_named_start(const Job& job, const FoundCheckpoint& newest) {
+  const fs::path named = job.checkpoint.resume_from;
+  const fs::path began_from = newest.manifest.job.checkpoint.resume_from;
+  if (named.empty() || is_same_folder(named, newest.path) || named.filename() == began_from.filename())
+    return;
+  refuse(
+      "exp_manager.resume_from_checkpoint is {}, but this run has gone on to {}. To start from the former, "
+      "pick another run.name, which keeps this run whole; to continue, leave the key out",
+      display_path(named), display_path(newest.path));
+}
+
 // Refuses if `job` reads from what would be moved.
 void check_can_move_aside(const Job& job) {
   for (const fs::path& path : earlier_files(job)) {
@@ -261,7 +265,7 @@ void check_can_move_aside(const Job& job) {
 bool has_earlier_run(const Job& job, bool fresh) {
   const fs::path run_dir = job.output.run_dir;
   bool found = has_content(run_dir / kMetricsFile) || is_present(run_dir / kModelLink);
-  for (const char* name : kCheckpointFolders) found |= has_content(fs::path(job.checkpoint.dir) / name);
+  for (const char* kind : kCheckpointFolders) found |= !own_saves(job, kind).empty();
   return found || (fresh && is_present(run_dir / kJobFile));
 }
 
@@ -269,21 +273,29 @@ StartingPoint find_starting_point(const Job& job, bool starts_over, bool begun) 
   const bool fresh = starts_over && !begun;
   check_nothing_is_overwritten(job, fresh);
   check_checkpoint_folder(job);
+  const auto continuing = [](const Manifest& saved, const fs::path& origin) {
+    return StartingPoint{saved.job, display_path(origin), saved.progress.step, false,
+                         run_identity(saved.job)};
+  };
   if (!fresh) {
     if (const auto checkpoint = newest_checkpoint(job.checkpoint.dir)) {
-      return {checkpoint->manifest.job, display_path(checkpoint->path), checkpoint->manifest.progress.step};
+      check_named_start(job, *checkpoint);
+      return continuing(checkpoint->manifest, checkpoint->path);
     }
-    if (const auto record = finish_record(job.checkpoint.dir))
-      return {record->job, display_path(job.output.run_dir), record->progress.step};
-    if (const auto staged = staged_checkpoint(job))
-      return {staged->job, display_path(job.output.run_dir), staged->progress.step};
+    if (const auto record = finish_record(job.checkpoint.dir)) return continuing(*record, job.output.run_dir);
+    if (const auto staged = staged_checkpoint(job)) return continuing(*staged, job.output.run_dir);
   }
   // With no checkpoint the run starts again, and what an earlier attempt left is kept all the same.
-  const bool moves_aside = !begun && has_earlier_run(job, fresh);
-  if (moves_aside) check_can_move_aside(job);
-  if (job.checkpoint.resume_from.empty()) return {.moves_aside = moves_aside};
+  StartingPoint start{.moves_aside = !begun && has_earlier_run(job, fresh),
+                      .identity = fresh ? job.submission : stored_identity(job)};
+  if (start.identity.empty()) start.identity = random_hex();
+  if (start.moves_aside) check_can_move_aside(job);
+  if (job.checkpoint.resume_from.empty()) return start;
   const Manifest named = read_manifest(job.checkpoint.resume_from);
-  return {named.job, display_path(job.checkpoint.resume_from), named.progress.step, moves_aside};
+  start.continued = named.job;
+  start.origin = display_path(job.checkpoint.resume_from);
+  start.step = named.progress.step;
+  return start;
 }
 
 bool has_begun(const Job& job) {
@@ -298,16 +310,10 @@ bool can_be_continued(const Job& job) {
   return last_saved(job.checkpoint.dir).has_value();
 }
 
-void check_final_export_is_replaceable(const Job& job) {
-  std::vector<std::string> foreign;
-  find_foreign_files(job.checkpoint.final_export_dir, foreign);
-  if (foreign.empty()) return;
-  std::ranges::sort(foreign);
-  refuse(
-      "the export replaces all of {}, and would delete {}{}, which no export wrote. Move your files out, or "
-      "name a new folder with exp_manager.export_full_model.final_export_dir",
-      display_path(job.checkpoint.final_export_dir), foreign[0],
-      foreign.size() > 1 ? fmt::format(" and {} more", foreign.size() - 1) : "");
+std::string stored_identity(const Job& job) {
+  if (const std::optional<Manifest> saved = last_saved(job.checkpoint.dir)) return run_identity(saved->job);
+  const std::optional<Job> launched = readable_run_job(job.output.run_dir);
+  return launched ? run_identity(*launched) : job.submission;
 }
 
 fs::path move_aside(const Job& job, Changes& changes) {

@@ -15,6 +15,7 @@ struct StartingPoint {
   std::string origin;            // and where that is stored.
   int64_t step = 0;
   bool moves_aside = false;  // An earlier run is in the way.
+  std::string identity;      // Of the run that is continued, or a new one.
 };
 
 // Changes nothing. Refuses if the run would replace files that it did not write, or share another run's
@@ -31,8 +32,8 @@ bool can_be_continued(const Job& job);
 // `fresh`, its job.json is enough.
 bool has_earlier_run(const Job& job, bool fresh);
 
-// Refuses if final_export_dir, which the last export replaces whole, holds anything but an export's files.
-void check_final_export_is_replaceable(const Job& job);
+// Of the run whose checkpoints or job.json are in the job's folders; else its submission's. Else empty.
+std::string stored_identity(const Job& job);
 
 // Moves what the earlier run wrote to a new run folder, and returns that. Other files stay where they are,
 // and what lies outside the run's folder stays on its own disk.

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/strings.h"
+#include "data/prepare.h"
 #include "formats/token_shards.h"
 #include "image/image.h"
 #include "text/text_model.h"
@@ -19,9 +20,18 @@ bool was_trained_on_plain_text(const SavedModel& model) {
   return std::cmp_less_equal(std::ranges::count(row.targets, kNoTarget), row.document_lengths.size());
 }
 
+// What followed each prompt in training, if no template did. Empty otherwise.
+std::string pair_separator(const Job& job) {
+  const fs::path folder = job.data.tokenizer == "bytes" ? job.model.assets_dir : job.data.tokenizer;
+  if (folder.empty() || !fs::exists(folder / "tokenizer_config.json")) return "";
+  const Json separator = read_json(folder / "tokenizer_config.json").value(kPairSeparatorField, Json());
+  return separator.is_string() ? separator.get<std::string>() : "";
+}
+
 bool uses_chat(const SavedModel& model, const TextModel& text_model, const GenerationRequest& request) {
   if (!request.chat && !request.system)
-    return text_model.has_chat_template() && !was_trained_on_plain_text(model);
+    return text_model.has_chat_template() && !was_trained_on_plain_text(model) &&
+           pair_separator(model.job).empty();
   const bool chat = request.chat.value_or(true);
   if (chat && !text_model.has_chat_template()) {
     refuse("{} has no chat template; leave out --chat and --system", display_path(model.folder));
@@ -29,7 +39,8 @@ bool uses_chat(const SavedModel& model, const TextModel& text_model, const Gener
   return chat;
 }
 
-std::vector<int32_t> encode_prompt(const TextModel& text_model, const GenerationRequest& request, bool chat) {
+std::vector<int32_t> encode_prompt(const TextModel& text_model, const GenerationRequest& request, bool chat,
+                                   const std::string& separator) {
   if (find_invalid_utf8(request.prompt + "\n" + request.system.value_or("")) != std::string::npos) {
     refuse("the prompt is not UTF-8 text");
   }
@@ -43,7 +54,7 @@ std::vector<int32_t> encode_prompt(const TextModel& text_model, const Generation
     return text_model.encode_chat(messages, Json(), true).ids;
   }
   std::vector<int32_t> ids = text_model.prefix_ids();
-  for (const int32_t id : text_model.encode(request.prompt)) ids.push_back(id);
+  for (const int32_t id : text_model.encode(request.prompt + separator)) ids.push_back(id);
   if (ids.empty() && text_model.start_id()) ids.push_back(*text_model.start_id());
   if (ids.empty()) refuse("the prompt is empty, and this model has no start token to begin from");
   return ids;
@@ -114,7 +125,8 @@ Generation generate_text(const SavedModel& model, const GenerationRequest& reque
   const TextModel text_model(model.job.data.tokenizer);
   Generation result;
   result.chat = uses_chat(model, text_model, request);
-  result.prompt_ids = encode_prompt(text_model, request, result.chat);
+  result.prompt_ids =
+      encode_prompt(text_model, request, result.chat, request.chat ? "" : pair_separator(model.job));
 
   // Some decoders drop the space that begins a text, so a continuation is decoded after its prompt.
   std::vector<int32_t> decoded_ids = result.chat ? std::vector<int32_t>() : result.prompt_ids;

@@ -184,9 +184,16 @@ class Training {
     const bool is_due = cache_keeper == own_rank() && !rows_;
     nodes_.together([&] {
       if (!preparation_) preparation_.emplace(launch_);
-      if (is_due) nodes_.is_first() ? preparation_->check_all(begun) : preparation_->check_model();
+      if (is_due && nodes_.is_first()) preparation_->check_all(begun);
     });
+    // A node that replaces another follows what node 0 has settled by now.
+    const std::optional<Job> settled = rows_ ? job_ : preparation_->start().continued;
+    const Json followed =
+        nodes_.exchange(nodes_.is_first() && settled ? job_to_json(*settled) : Json()).front();
     nodes_.together([&] {
+      if (is_due && !nodes_.is_first())
+        preparation_->follow(followed.is_null() ? std::nullopt
+                                                : std::optional(job_from_json(followed, nodes_.name(0))));
       if (is_due) rows_ = preparation_->prepare_rows(/*quietly=*/!nodes_.is_first());
     });
     Json own;
@@ -199,7 +206,16 @@ class Training {
     job_.model = prepared.model;
     job_.lora = prepared.lora;
     job_.data = prepared.data;
-    job_.batch.global_rows = all[0].at("job").at("batch").at("global_rows");
+    const Job first = job_from_json(all[0].at("job"), nodes_.name(0));
+    job_.id = first.id;
+    job_.max_steps = first.max_steps;
+    job_.max_epochs = first.max_epochs;
+    job_.router = first.router;
+    job_.batch = first.batch;
+    job_.schedule = first.schedule;
+    job_.checkpoint.keep = first.checkpoint.keep;
+    job_.checkpoint.monitor = first.checkpoint.monitor;
+    job_.checkpoint.highest_is_best = first.checkpoint.highest_is_best;
     rows_ = all[cache_keeper].at("rows").get<int64_t>();
   }
 
@@ -277,7 +293,7 @@ std::vector<fs::path> write_launch_files(Launch launch) {
   Preparation preparation(launch);
   preparation.check_all(/*begun=*/false);
   preparation.prepare_rows(/*quietly=*/false);
-  if (preparation.start().moves_aside) check_final_export_is_replaceable(launch.job);  // It stays in place.
+  if (!can_be_continued(launch.job)) launch.job.id.clear();  // So that a dry run repeats.
   std::vector<fs::path> files = preparation.freeze(fs::path(launch.job.output.run_dir) / kDryRunFolder);
   preparation.changes().keep();
   return files;

@@ -10,7 +10,7 @@
 #include "agent/mirror.h"
 #include "agent/node.h"
 #include "base/files.h"
-#include "job/job.h"
+#include "job/choices.h"
 
 namespace braise {
 
@@ -19,8 +19,8 @@ struct Launch {
   std::string recipe_yaml;                         // Resolved, with secrets masked.
   std::map<std::string, std::string> environment;  // For the engine. It may hold secrets.
   fs::path cache_dir;
-  bool fresh = false;                  // Acts once for each job.submission, and every time if that is empty.
-  bool global_batch_is_given = false;  // Otherwise a resumed run keeps its own.
+  bool fresh = false;   // Acts once for each job.submission, and every time if that is empty.
+  OpenChoices choices;  // What the recipe leaves open in `job`.
   // Unset: this machine is the only node. Its count wins over job.parallel.nodes, at the same global batch.
   std::optional<NodePlace> place;
   std::shared_ptr<RunMirror> mirror;          // May be null.

@@ -7,6 +7,9 @@
 // What a scheduler and the agent on one of its nodes tell each other.
 namespace braise {
 
+// Random for each submission, and known only to its nodes.
+inline constexpr const char* kJobSecretVariable = "BRAISE_JOB_SECRET";
+
 struct NodePlace {
   int64_t rank = 0;
   int64_t count = 1;

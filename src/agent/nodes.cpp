@@ -25,6 +25,8 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using namespace std::chrono_literals;
 
+constexpr const char* kTurnedAway = "another job is using that port, or has another BRAISE_JOB_SECRET";
+
 constexpr auto kPause = 100ms;
 constexpr auto kTimeToConnect = 3s;
 constexpr auto kTimeToPart = 2s;
@@ -93,7 +95,7 @@ void Nodes::admit_all(Deadline deadline, const std::function<void()>& while_wait
   while (true) {
     while_waiting();
     if (listener_.get() < 0) {
-      listener_ = listen_for(place_.master_address, place_.master_port);
+      listener_ = listen_for(place_.master_address, place_.interface, place_.master_port);
       ::fcntl(listener_.get(), F_SETFL, O_NONBLOCK);
     }
     for (int socket = 0; (socket = ::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC)) >= 0;)
@@ -133,13 +135,17 @@ void Nodes::admit_all(Deadline deadline, const std::function<void()>& while_wait
       master_address_ = braise::own_address(peer.link.socket());
   }
   own_address_ = master_address_;
+  addresses_ = {own_address_};
+  for (const Peer& peer : peers_)
+    addresses_.insert(addresses_.end(), {peer.address, peer_address(peer.link.socket())});
   for (Peer& peer : peers_) peer.link.send({{"welcome", {{"hosts", hosts_}, {"address", master_address_}}}});
 }
 
 void Nodes::admit(Peer& peer, const Json& hello) {
   const auto field = [&](const char* key) { return hello.contains(key) ? hello[key] : Json(); };
   const Json node = field("node");
-  if (field("submission") != submission_ || !node.is_number_integer() || !field("host").is_string())
+  if (field("submission") != submission_ || field("secret") != environment_variable(kJobSecretVariable) ||
+      !node.is_number_integer() || !field("host").is_string())
     return peer.link.send({{"not_yours", true}});
   if (field("version") != kVersion || field("count") != place_.count || node < 1 || node >= place_.count) {
     const std::string refusal = fmt::format(
@@ -156,6 +162,7 @@ void Nodes::admit(Peer& peer, const Json& hello) {
   }
   peer.node = node;
   peer.host = field("host");
+  peer.address = hello.value("address", "");
 }
 
 void Nodes::join(Deadline deadline, const std::function<void()>& while_waiting) {
@@ -167,13 +174,15 @@ void Nodes::join(Deadline deadline, const std::function<void()>& while_waiting) 
     if (peers_.empty()) {
       Descriptor socket = connect_to(place_.master_address, place_.master_port, kTimeToConnect, problem);
       if (socket.get() >= 0) {
-        problem = "it is waiting for other nodes";
+        if (problem != kTurnedAway) problem = "it is waiting for other nodes";
         own_address_ = braise::own_address(socket);
         peers_.push_back({Link(std::move(socket), silence_limit_), 0});
         peers_.front().link.send({{"hello",
                                    {{"submission", submission_},
+                                    {"secret", environment_variable(kJobSecretVariable)},
                                     {"version", kVersion},
                                     {"node", place_.rank},
+                                    {"address", own_address_},
                                     {"count", place_.count},
                                     {"host", host_name()}}}});
       }
@@ -188,7 +197,7 @@ void Nodes::join(Deadline deadline, const std::function<void()>& while_waiting) 
       }
       if (answer && answer->contains("refusal")) throw InputError(answer->at("refusal").get<std::string>());
       if (answer || !link.problem().empty()) {
-        problem = answer ? "another job is using that port" : link.problem();
+        problem = answer ? kTurnedAway : link.problem();
         peers_.clear();
       }
     }

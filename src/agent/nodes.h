@@ -36,6 +36,8 @@ class Nodes {
   // Numeric, once gathered.
   const std::string& master_address() const { return master_address_; }
   const std::string& own_address() const { return own_address_; }
+  // On node 0: where the nodes' packets come from, before and after any translation on the way.
+  const std::vector<std::string>& addresses() const { return addresses_; }
   // "node 1 (its-host)"
   std::string name(int64_t node) const;
 
@@ -59,6 +61,7 @@ class Nodes {
     Link link;
     int64_t node = -1;  // Until it has said.
     std::string host;
+    std::string address;     // As it knows itself.
     std::deque<Json> parts;  // Of exchanges.
   };
   using Deadline = std::chrono::steady_clock::time_point;
@@ -79,6 +82,7 @@ class Nodes {
   std::string master_address_ = "127.0.0.1";
   std::string own_address_ = "127.0.0.1";
   std::vector<std::string> hosts_;
+  std::vector<std::string> addresses_;
 
   std::thread pump_;
   std::mutex mutex_;  // Guards all below while pump_ runs.

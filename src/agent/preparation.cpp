@@ -2,6 +2,7 @@
 
 #include "agent/run_folder.h"
 #include "base/error.h"
+#include "base/strings.h"
 #include "base/terminal.h"
 #include "data/prepare.h"
 #include "formats/model_folder.h"
@@ -12,21 +13,32 @@ namespace {
 
 // All but the data is checked here, before the wait for tokenizing.
 void agree_with_stored_job(Launch& launch, const StartingPoint& start) {
-  if (!start.continued) return;
-  const Job& stored = *start.continued;
-  BatchSpec& batch = launch.job.batch;
-  const int64_t asked_rows = batch.global_rows;
-  if (!launch.global_batch_is_given) batch.global_rows = stored.batch.global_rows;
-
+  const Job& stored = start.continued.value();
   Job wanted = launch.job;
   wanted.data.fingerprint = stored.data.fingerprint;
   check_resumable(stored, wanted, start.origin);
-  if (batch.global_rows != asked_rows) {
-    print_warning(fmt::format(
-        "this run keeps the {} rows a step that it began with, where a new run would take {}. It trains "
-        "the same, with {} at a time on each rank",
-        batch.global_rows, asked_rows, batch.micro_rows));
+}
+
+std::string describe_start(const Job& job, const StartingPoint& start) {
+  if (start.continued) return fmt::format("Continues from {}", start.origin);
+  const std::string& source = job.model.source;
+  if (job.model.weights_dir.empty()) {
+    return "Starts from random weights" +
+           (source.empty()
+                ? ""
+                : fmt::format(", with only the shape of {}; model.do_finetune=true loads its own", source));
   }
+  const bool has_adapter = job.lora && !job.lora->initial_adapter.empty();
+  return fmt::format("Starts from the weights of {}{}", source,
+                     has_adapter ? " and the adapter " + display_path(job.lora->initial_adapter) : "");
+}
+
+std::string describe_steps(Job job, int64_t rows) {
+  settle_step_counts(job, rows);
+  const double epochs = static_cast<double>(job.max_steps) * static_cast<double>(job.batch.global_rows) /
+                        static_cast<double>(rows);
+  return fmt::format("Takes {} of {} ({:.3g} epochs), {} of them to warm up", count_of(job.max_steps, "step"),
+                     count_of(job.batch.global_rows, "row"), epochs, format_count(job.schedule.warmup_steps));
 }
 
 // What shows only once the rows are counted, and epochs have become steps.
@@ -83,6 +95,10 @@ std::set<fs::path> cache_entries(const fs::path& cache_dir) {
 
 void Preparation::check_model() {
   Job& job = launch_.job;
+  const std::string named = job.model.weights_dir;
+  job.model.weights_dir =
+      weights_behind_link(named, start_.continued ? start_.continued->model.weights_fingerprint : "");
+  if (!named.empty() && job.data.tokenizer == named) job.data.tokenizer = job.model.weights_dir;
   if (!job.model.weights_dir.empty()) check_model_weights(job.model.weights_dir, job.model.architecture);
   if (job.lora && !job.lora->initial_adapter.empty())
     check_adapter(*job.lora, job.model.architecture, job.model.weights_dir);
@@ -91,19 +107,31 @@ void Preparation::check_model() {
 
 void Preparation::check_all(bool begun) {
   start_ = find_starting_point(launch_.job, launch_.starts_over(), begun);
-  if (!start_.moves_aside) check_final_export_is_replaceable(launch_.job);
+  launch_.job.id = start_.identity;
+  follow(start_.continued);
+  if (start_.continued) agree_with_stored_job(launch_, start_);
+}
+
+void Preparation::follow(const std::optional<Job>& continued) {
+  start_.continued = continued;
+  if (continued) keep_choices(launch_.job, launch_.choices, *continued);
   check_model();
-  agree_with_stored_job(launch_, start_);
 }
 
 int64_t Preparation::prepare_rows(bool quietly) {
   Job& job = launch_.job;
   changes_.on_undo([this, before = cache_entries(launch_.cache_dir)] { forget_data(before); });
+  choose_rows_from_data(job, launch_.choices, show_status);
   const PreparedData prepared = prepare_data(job, launch_.cache_dir, show_status);
   clear_status();
-  if (start_.continued) check_resumable(*start_.continued, job, start_.origin);
+  choose_steps(job, launch_.choices, prepared.train.rows, prepared.train.tokens);
+  launch_.choices = {};
   if (quietly) return prepared.train.rows;
+  if (start_.continued) check_resumable(*start_.continued, job, start_.origin);
+  print_message(describe_start(job, start_));
+  if (job.data.synthetic) print_message("Training data: random ids, which only measure speed");
   for (const std::string& line : describe(prepared)) print_message(line);
+  if (prepared.train.rows > 0) print_message(describe_steps(job, prepared.train.rows));
   for (const std::string& warning : prepared.warnings) print_warning(warning);
   warn_of_step_counts(job, prepared.train.rows);
   return prepared.train.rows;

@@ -15,9 +15,11 @@ class Preparation {
  public:
   explicit Preparation(Launch& launch) : launch_(launch), cache_lock_(launch.cache_dir) {}
 
-  void check_model();
   // The model, and how the launch stands to what is on disk. `begun` is as for find_starting_point().
   void check_all(bool begun);
+
+  // For any other node: the model, and the job that node 0 found to continue.
+  void follow(const std::optional<Job>& continued);
 
   // Returns the number of training rows.
   int64_t prepare_rows(bool quietly);
@@ -29,6 +31,7 @@ class Preparation {
   Changes& changes() { return changes_; }
 
  private:
+  void check_model();
   void forget_data(const std::set<fs::path>& before) const;
 
   Launch& launch_;

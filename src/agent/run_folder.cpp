@@ -2,6 +2,7 @@
 
 #include <array>
 #include <ctime>
+#include <random>
 
 #include "base/error.h"
 
@@ -30,6 +31,7 @@ std::optional<FoundCheckpoint> newest_checkpoint(const fs::path& checkpoint_dir)
     try {
       return FoundCheckpoint{path, read_manifest(path)};
     } catch (const InputError& error) {
+      if (!is_present(path)) return newest_checkpoint(checkpoint_dir);  // A live run has just pruned it.
       damage += fmt::format("\n  - {}", error.what());
     }
   }
@@ -59,6 +61,11 @@ std::string unused_stamp(const std::function<bool(const std::string&)>& is_taken
   std::string stamp = time.data();
   for (int count = 2; is_taken(stamp); ++count) stamp = fmt::format("{}_{}", time.data(), count);
   return stamp;
+}
+
+std::string random_hex() {
+  std::random_device source;
+  return fmt::format("{:08x}{:08x}{:08x}{:08x}", source(), source(), source(), source());
 }
 
 std::string new_log_stamp(const fs::path& run_dir) {

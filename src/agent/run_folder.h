@@ -39,6 +39,9 @@ Json last_metrics(const fs::path& run_dir);
 // The local time, with a count after it if need be.
 std::string unused_stamp(const std::function<bool(const std::string&)>& is_taken);
 
+// 128 bits from the system's source of randomness.
+std::string random_hex();
+
 // A launch's logs are named by its time, and by rank.
 std::string new_log_stamp(const fs::path& run_dir);
 fs::path log_path(const fs::path& run_dir, const std::string& stamp, int64_t rank);

@@ -1,5 +1,6 @@
 #include "agent/saved_model.h"
 
+#include "agent/lock.h"
 #include "agent/run_folder.h"
 #include "base/error.h"
 #include "base/strings.h"
@@ -86,6 +87,7 @@ void use_checkpoint(Job& job, const FoundCheckpoint& checkpoint) {
 
 void find_lora_base(Job& job, const std::string& base_model) {
   if (!job.lora) return;
+  job.model.weights_dir = weights_behind_link(job.model.weights_dir, job.model.weights_fingerprint);
   if (!base_model.empty()) {
     job.model.source = base_model;
   } else if (job.model.weights_dir.empty() || holds(job.model.weights_dir, "config.json")) {
@@ -168,10 +170,33 @@ SavedModel identify(const std::string& name, const std::string& base_model) {
   }
 }
 
+// False if the checkpoint was pruned first. Without hard links, or the right to write, it is read in place.
+bool pin_checkpoint(SavedModel& model) {
+  const fs::path checkpoint = model.job.checkpoint.resume_from;
+  if (checkpoint.empty() || !find_lock_holder(model.job.output.run_dir)) return true;
+  try {
+    auto pinned = std::make_shared<AtomicDirectory>(checkpoint.parent_path() / "reading");
+    for (const fs::path& file : own_checkpoint_files(checkpoint).unchanged)
+      fs::create_hard_link(checkpoint / file, pinned->staging() / file);
+    model.job.checkpoint.resume_from = pinned->staging();
+    model.pinned = std::move(pinned);
+  } catch (const std::runtime_error&) {  // NOLINT(bugprone-empty-catch): read in place
+  }
+  return fs::exists(manifest_path(checkpoint));
+}
+
+SavedModel identify_and_pin(const std::string& name, const std::string& base_model) {
+  constexpr int kMostTries = 20;
+  for (int tries = 1;; ++tries) {
+    SavedModel model = identify(name, base_model);
+    if (pin_checkpoint(model) || tries == kMostTries) return model;
+  }
+}
+
 }  // namespace
 
 SavedModel find_saved_model(const std::string& name, const std::string& base_model) {
-  SavedModel model = identify(name, base_model);
+  SavedModel model = identify_and_pin(name, base_model);
   Job& job = model.job;
   if (!base_model.empty() && !job.lora)
     refuse("--base-model is for adapters and LoRA runs, and {} is neither", name);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <string>
 
 #include "agent/engine.h"
@@ -16,6 +17,8 @@ struct SavedModel {
   fs::path folder;                // What the user's word named.
   fs::path weights;               // The checkpoint, adapter or model in use.
   bool is_from_training = false;  // The job's data is what it was trained on.
+  // Second names for the checkpoint's files, which keep them while a live run prunes the first.
+  std::shared_ptr<AtomicDirectory> pinned;
 };
 
 // `name` is a run's folder, a run's name under ./results, a checkpoint, a model folder, a PEFT adapter or a

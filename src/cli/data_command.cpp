@@ -12,6 +12,7 @@ namespace {
 int prepare(const Invocation& invocation) {
   LoadedJob loaded = load_recipe_job(recipe_arguments(invocation), /*with_weights=*/false);
   fetch_data(loaded.job);
+  choose_rows_from_data(loaded.job, loaded.choices, show_status);
   const PreparedData prepared = prepare_data(loaded.job, data_cache_dir(loaded), show_status);
   const DataSpec& data = loaded.job.data;
   clear_status();
@@ -34,7 +35,11 @@ int prepare(const Invocation& invocation) {
 
 int preview(const Invocation& invocation) {
   const int64_t limit = invocation.integer("--limit", 3, 1);
-  const Job job = load_recipe_job(recipe_arguments(invocation), /*with_weights=*/false).job;
+  LoadedJob loaded = load_recipe_job(recipe_arguments(invocation), /*with_weights=*/false);
+  Job& job = loaded.job;
+  // A run's rows would grow to hold these records.
+  if (loaded.choices.fits_rows && !job.data.corpora)
+    job.data.row_length = std::max(job.data.row_length, loaded.choices.longest_row);
   fetch_data(job);
   if (invocation.has("--json")) {
     print_json(preview_json(job, limit));

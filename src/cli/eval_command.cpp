@@ -60,6 +60,13 @@ void prepare_rows(SavedModel& model, const Invocation& invocation, const fs::pat
   }
   if (invocation.has("--columns")) data.columns = parse_columns(invocation.options.at("--columns"));
   data.row_length = invocation.integer("--row-length", data.row_length, 2);
+  if (invocation.has("--row-length")) {
+    data.truncate = true;
+  } else if (!model.is_from_training || !data.truncate) {
+    choose_rows_from_data(model.job,
+                          {.fits_rows = true, .longest_row = model.job.model.architecture.max_positions},
+                          show_status);
+  }
   if (invocation.has("--no-packing")) data.packing = false;
 
   const PreparedData prepared = prepare_data(model.job, scratch, show_status);
@@ -110,7 +117,7 @@ Command eval_command() {
       with_model_options(
           {{"--data", "PATH", "A file, folder or glob (default: all of the run's validation data)"},
            {"--columns", "ROLE=NAME,...", "text=NAME, messages=NAME or prompt=NAME,completion=NAME"},
-           {"--row-length", "N", "Tokens in a row (default: the run's; else the model's limit, up to 2048)"},
+           {"--row-length", "N", "Tokens in a row (default: the run's; else 2048, or what the records need)"},
            {"--no-packing", "", "Start a new row for each record"},
            {"--batch-size", "N", "Rows computed at once"},
            {"--max-batches", "N", "Stop after this many batches"}},

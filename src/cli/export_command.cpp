@@ -5,27 +5,22 @@
 #include "base/terminal.h"
 #include "cli/model_options.h"
 #include "data/prepare.h"
+#include "formats/exports.h"
 
 namespace braise {
 namespace {
 
-// Says which files of a folder are an export, and of what, so that only those are ever replaced.
-constexpr const char* kRecordFile = ".braise-export.json";
-constexpr int kRecordVersion = 1;
-
 std::vector<std::string> file_names(const fs::path& folder) {
   std::vector<std::string> names;
   for (const auto& entry : fs::directory_iterator(folder)) names.push_back(entry.path().filename());
-  std::erase(names, kRecordFile);
   std::ranges::sort(names);
   return names;
 }
 
-// Exports get shared, so the source's path is there only as a hash.
-Json record_of(const SavedModel& model, const fs::path& folder) {
-  return {{"version", kRecordVersion},
-          {"source", hash_hex(model.folder.string())},
-          {"files", file_names(folder)}};
+// A run's folder may pass to a new run, so a run is known by its identity as well. Exports get shared, so the
+// path is there only as a hash.
+std::string owner_of(const SavedModel& model) {
+  return hash_hex(model.folder.string() + (model.is_from_training ? model.job.id : ""));
 }
 
 void check_output(const SavedModel& model, const fs::path& output) {
@@ -35,7 +30,7 @@ void check_output(const SavedModel& model, const fs::path& output) {
     refuse("the export would replace the working directory; name a folder inside it with --output");
   }
   if (fs::is_empty(output)) return;
-  if (fs::exists(output / kRecordFile) && read_json(output / kRecordFile) == record_of(model, output)) return;
+  if (export_owner(output) == owner_of(model)) return;
   refuse("{} holds something other than an earlier export of {}; pick a new or empty folder with --output",
          display_path(output), display_path(model.folder));
 }
@@ -96,9 +91,10 @@ int export_model(const Invocation& invocation) {
   const std::vector<std::string> files = file_names(written);
   for (const std::string& file : files) fs::rename(written / file, folder.staging() / file);
   fs::remove(written);
-  write_json(folder.staging() / kRecordFile, record_of(model, folder.staging()));
+  write_export_record(folder.staging(), owner_of(model));
   check_output(model, output);  // Exporting a large model takes a while.
-  folder.commit();
+  if (const auto kept = replace_export(output, owner_of(model), folder))
+    print_message(fmt::format("Files that you had edited are now in {}", display_path(*kept)));
 
   const char* kind = invocation.has("--adapter") ? "adapter" : "model";
   if (invocation.has("--json")) {
@@ -119,7 +115,7 @@ Command export_command() {
           {{"--output", "FOLDER", "Where to write it (default: NAME-export)"},
            {"--adapter", "", "Write the LoRA adapter alone, instead of the merged model"},
            {"--dtype", "KIND", "fp32 or bf16"},
-           {"--base", "WHICH", "Merge QLoRA into the `trained` (dequantized; default) or `original` base"}},
+           {"--base", "WHICH", "Merge QLoRA into the `original` (default) or `trained` (dequantized) base"}},
           false),
       export_model};
 }

@@ -44,7 +44,7 @@ const char* strategy_name(const ParallelSpec& layout) {
   return layout.sharded == Sharded::kGradients ? "shard_grad_op" : "full_shard";
 }
 
-// Slurm and SageMaker hand over whole nodes, and trainer.devices is 1 unless it is set.
+// Slurm and SageMaker hand over whole nodes.
 void warn_of_idle_gpus(const ClusterWorkload& workload) {
   const ClusterSpec& cluster = workload.cluster;
   if ((cluster.type != "slurm" && cluster.type != "sm_jobs") || cluster.instance.chip != Chip::kGpu ||
@@ -106,6 +106,11 @@ Machine machine_to_plan_for(const LoadedJob& loaded) {
   const Instance& instance = loaded.meant_instance;
   if (job.compute.accelerator != Accelerator::kCpu && instance.chip != Chip::kNone)
     return machine_of(instance);
+  if (job.compute.accelerator != Accelerator::kCpu && instance.is_unlisted &&
+      loaded.workload.cluster.type != "local") {
+    refuse(
+        "the plan needs to know the nodes' GPUs; set gpu_type, as to a6000 or 48GB, or on AWS instance_type");
+  }
   return (uses_local_gpu(job) ? local_gpu() : std::nullopt).value_or(local_cpu(job));
 }
 

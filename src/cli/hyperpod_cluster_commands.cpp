@@ -75,6 +75,7 @@ struct HyperPodCluster {
 // The Neuron plugin offers the same chips under two names.
 int64_t accelerators_in(const Json& resources) {
   return std::max({member_count(resources, {kGpuResource}), member_count(resources, {kNeuronResource}),
+                   member_count(resources, {kNeuronDeviceResource}),
                    member_count(resources, {"aws.amazon.com/neuron"})});
 }
 
@@ -97,7 +98,8 @@ std::optional<int64_t> flavor_accelerators(const Json& flavors, const std::strin
     if (member(flavor, {"name"}) != type) continue;
     for (const Json& resource : member(flavor, {"resources"})) {
       const std::string name = member_text(resource, {"name"});
-      if (name == kGpuResource || name == kNeuronResource) return member_count(resource, {field});
+      if (name == kGpuResource || name == kNeuronResource || name == kNeuronDeviceResource)
+        return member_count(resource, {field});
     }
   }
   return std::nullopt;

@@ -80,6 +80,10 @@ int list_jobs(const Invocation& invocation) {
     if (!priority.empty()) row["priority"] = priority;
     rows.push_back(row);
   }
+  // Kubernetes lists nothing, and no error, for a namespace that it does not have.
+  if (rows.empty() && !everywhere && !kubectl.space.empty() && kubectl.may("get", "namespaces") &&
+      !kubectl.find("namespaces", kubectl.space))
+    refuse("the namespace {} does not exist; `kubectl get namespaces` lists them", kubectl.space);
   if (as_table) {
     print_table({"Name", "Namespace", "CreationTime", "State", "priority"}, rows);
   } else {

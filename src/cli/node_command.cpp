@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/host.h"
 #include "base/process.h"
+#include "base/strings.h"
 #include "base/terminal.h"
 #include "base/version.h"
 #include "cli/command.h"
@@ -18,6 +19,7 @@
 #include "launch/node_scripts.h"
 #include "launch/sagemaker_container.h"
 #include "launch/shared_folder.h"
+#include "recipe/secrets.h"
 #include "storage/sagemaker_mirror.h"
 
 namespace braise {
@@ -42,10 +44,21 @@ NodePlace read_place(const Submission& submission) {
   return place;
 }
 
+void fetch_from_secrets_manager(const std::string& name) {
+  const std::string arn = environment_variable(name);
+  if (!is_secrets_manager_arn(arn)) return;
+  if (!find_program("aws")) refuse("{} is in Secrets Manager, so this node needs the aws client", name);
+  const std::string value =
+      client_output({{"aws", "secretsmanager", "get-secret-value", "--region=" + split(arn, ':')[3],
+                      "--secret-id=" + arn, "--query=SecretString", "--output=text"}});
+  ::setenv(name.c_str(), trimmed(value).c_str(), 1);
+}
+
 void set_variables(const Submission& submission) {
   for (const auto& [name, value] : submission.default_environment) ::setenv(name.c_str(), value.c_str(), 0);
   for (const auto& [name, value] : submission.environment) ::setenv(name.c_str(), value.c_str(), 1);
   for (const std::string& name : submission.secret_names) {
+    fetch_from_secrets_manager(name);
     if (std::getenv(name.c_str()) == nullptr)
       print_warning(fmt::format(
           "the secret {0} has not reached this node; if you submit by hand, export {0} first", name));
@@ -66,12 +79,11 @@ Json train_recipe(const Submission& submission, const NodePlace& place) {
   }
   if (Accelerator& wanted = launch.job.compute.accelerator;
       submission.accelerators > 0 && wanted == Accelerator::kAuto) {
-    if (visible_gpus() > 0) {
-      wanted = Accelerator::kGpu;  // An engine that cannot use them must not train on the CPU beside them.
-    } else {
-      print_warning(
-          "this node shows no GPU, so it trains on its CPU; trainer.accelerator=gpu would refuse that");
-    }
+    if (visible_gpus() == 0)
+      refuse(
+          "the job is for GPUs, and this node shows none; ask the scheduler for them, or set "
+          "trainer.accelerator=cpu");
+    wanted = Accelerator::kGpu;  // An engine that cannot use them must not train on the CPU beside them.
   }
   Json summary = train(launch);
   if (place.rank != 0) return summary;

@@ -38,13 +38,6 @@ LoadedJob with_warnings_shown(LoadedJob loaded) {
   return loaded;
 }
 
-bool gives_global_batch(const Json& configuration) {
-  return std::ranges::any_of(std::array{"model", "data"}, [&](const char* block) {
-    const Json::json_pointer key(fmt::format("/recipes/{}/global_batch_size", block));
-    return configuration.contains(key) && !configuration[key].is_null();
-  });
-}
-
 }  // namespace
 
 LoadedJob load_recipe_job(const std::vector<std::string>& words, bool with_weights) {
@@ -93,7 +86,7 @@ Launch make_launch(const LoadedJob& loaded, bool fresh) {
           .environment = loaded.environment,
           .cache_dir = data_cache_dir(loaded),
           .fresh = fresh,
-          .global_batch_is_given = gives_global_batch(loaded.configuration),
+          .choices = loaded.choices,
           .mirror = make_bucket_mirror()};
 }
 

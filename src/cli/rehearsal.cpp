@@ -64,12 +64,12 @@ std::string choose_data(Job& job, bool own_data, bool tuned, const fs::path& fol
   DataSpec& data = job.data;
   if (own_data && data.corpora) return "data: the recipe's corpora, read in place";
   if (own_data) {
-    const SourceFile first = find_sources(data.train, DataSplit::kTrain).files.front();
+    const SourceFile first = find_sources(data, DataSplit::kTrain).files.front();
     const fs::path read = shortened(first, folder / "train");
     data.train = {read};
     if (!data.validation.empty())
-      data.validation = {shortened(find_sources(data.validation, DataSplit::kValidation).files.front(),
-                                   folder / "validation")};
+      data.validation = {
+          shortened(find_sources(data, DataSplit::kValidation).files.front(), folder / "validation")};
     if (data.max_records == 0 || data.max_records > kRecordsRead) data.max_records = kRecordsRead;
     return fmt::format(
         "data: the first {} of {}",
@@ -104,6 +104,8 @@ bool data_is_accepted(Job job, const fs::path& cache) {
 Miniature make_miniature(const LoadedJob& loaded, bool own_data, const fs::path& folder) {
   for (int64_t longest_row = own_data ? kOwnRowLength : kSampleRowLength;; longest_row *= 2) {
     Miniature small = shrink(loaded.job, own_data, longest_row);
+    // The real run's rows may be longer than these.
+    small.job.data.truncate |= loaded.choices.fits_rows || longest_row < loaded.job.data.row_length;
     small.changes.push_back(choose_data(small.job, own_data, loaded.starts_from_weights, folder));
     const bool cuts_records = own_data && !small.job.data.corpora && longest_row < loaded.job.data.row_length;
     if (!cuts_records || data_is_accepted(small.job, folder / "cache")) return small;
@@ -166,8 +168,7 @@ Json rehearse(const LoadedJob& loaded) {
     summary = train_in_two_launches({.job = job,
                                      .recipe_yaml = to_yaml(loaded.configuration),
                                      .environment = loaded.environment,
-                                     .cache_dir = folder / "cache",
-                                     .global_batch_is_given = true});
+                                     .cache_dir = folder / "cache"});
   } catch (const std::exception& error) {
     const bool has_logs = dynamic_cast<const InputError*>(&error) == nullptr &&
                           dynamic_cast<const Interrupted*>(&error) == nullptr;

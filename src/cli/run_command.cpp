@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "agent/earlier_run.h"
 #include "agent/engine.h"
 #include "agent/generation.h"
 #include "agent/launch.h"
@@ -12,6 +13,7 @@
 #include "cli/recipe_arguments.h"
 #include "cli/recipe_job.h"
 #include "cli/rehearsal.h"
+#include "data/preview.h"
 #include "launch/client.h"
 #include "launch/foreground.h"
 #include "launch/job_records.h"
@@ -117,11 +119,9 @@ void check_engine_has_cuda(const LoadedJob& loaded) {
   const ClientResult libraries =
       run_client({.arguments = {engine_program()}, .environment = {{"LD_TRACE_LOADED_OBJECTS", "1"}}});
   if (libraries.status != 0 || libraries.output.find("_cuda.so") != std::string::npos) return;
-  const std::string message =
+  refuse(
       "the job asks for GPUs, but this Braise was built without CUDA; build it with BRAISE_CUDA=1, or set "
-      "trainer.accelerator=cpu";
-  if (loaded.job.compute.accelerator == Accelerator::kGpu) refuse("{}", message);
-  print_warning(message);
+      "trainer.accelerator=cpu");
 }
 
 void warn_of_rivals(const Submission& submission) {
@@ -165,8 +165,19 @@ int report_submission(const JobRecord& job, const std::optional<JobStatus>& end,
   return kExitFailure;
 }
 
-int launch_elsewhere(const LoadedJob& loaded, SubmitOptions options, bool as_json) {
+// Data that we can see must not wait in a queue to show that it needs a tokenizer.
+void check_data_needs_no_tokenizer(const LoadedJob& loaded) {
+  const Job& job = loaded.job;
+  const DataSpec& data = job.data;
+  if (!loaded.knows_model || !data.tokenizer.empty() || !data.vocab_file.empty() || data.train.empty() ||
+      !loaded.unchecked.empty() || !job.buckets.inputs.empty() || can_be_continued(job))
+    return;
+  preview_json(job, 1);
+}
+
+int launch_elsewhere(LoadedJob loaded, SubmitOptions options, bool as_json) {
   options.dry_run |= ClusterKeys(loaded.workload.cluster).flag("slurm_create_submission_file_only", false);
+  check_data_needs_no_tokenizer(loaded);
   const Submission submission = make_submission(loaded, options);
   const bool is_recipe = submission.kind == ClusterWorkload::Kind::kRecipe;
   if (is_recipe) check_fewer_nodes(submission, loaded.job);

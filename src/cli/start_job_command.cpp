@@ -368,7 +368,7 @@ int start_job(const Invocation& invocation) {
   const bool dry_run = is_dry_run(invocation);
   const Words words = invocation.has("--config-file") ? config_file_words(invocation)
                                                       : Translation(invocation).words(dry_run);
-  const LoadedJob loaded = load_for_launch(recipe_arguments({words}), dry_run);
+  LoadedJob loaded = load_for_launch(recipe_arguments({words}), dry_run);
   if (loaded.workload.cluster.type != "k8s") {
     refuse("start-job submits to Kubernetes, but the cluster type is {}; set it to k8s, or use `braise run`",
            loaded.workload.cluster.type);

@@ -129,16 +129,14 @@ class Encoder {
     if (is_plain_data(*record.place.file)) check_for_special_tokens(text, sample);
     if (!record.first) return;
     const std::string_view first_line = text.substr(0, text.find('\n'));
-    if (first_line.starts_with("{\"") && first_line.ends_with('}')) {
-      sample.cautions.push_back(
-          "looked like JSON Lines but got read as plain text; to read its fields, name a file *.jsonl");
-    } else if (looks_like_json_array(text)) {
-      sample.cautions.push_back(
-          "looked like a JSON array but got read as plain text; to read its fields, name a file *.json");
-    } else if (is_table_header(first_line, job_.data.columns)) {
-      sample.cautions.push_back(
-          "looked like a table but got read as plain text; to read its columns, name a file *.csv or *.tsv");
-    }
+    // Skipping this passage would leave the rest of the file to be learned.
+    const auto misnamed = [&](const char* content, const char* ending) {
+      refuse("{}: it holds {}, which would be learned as plain text; name the file {}",
+             record.place.file->path.string(), content, ending);
+    };
+    if (first_line.starts_with("{\"") && first_line.ends_with('}')) misnamed("JSON Lines", "*.jsonl");
+    if (looks_like_json_array(text)) misnamed("a JSON array", "*.json");
+    if (is_table_header(first_line, job_.data.columns)) misnamed("a table", "*.csv or *.tsv");
   }
 
   void check_for_special_tokens(std::string_view text, Sample& sample) const {
@@ -191,6 +189,12 @@ class Encoder {
     if (job_.data.held_out_share > 0) sample.lot = draw_lot(json_text(example.messages));
     sample.truncated = std::ssize(sample.ids) > job_.data.row_length;
     if (!sample.truncated) return;
+    if (!job_.data.truncate) {
+      reject(
+          "it has {} tokens, and a row holds {}. Shorten it, raise model.max_context_width if the model "
+          "allows, or set model.data.truncate=true to cut off its end",
+          sample.ids.size(), job_.data.row_length);
+    }
     sample.ids.resize(job_.data.row_length);
     sample.labels.resize(job_.data.row_length);
     sample.images.resize(count_image_tokens(sample));
@@ -237,11 +241,14 @@ class Encoder {
         sample.cautions.push_back("spelled out `<image>` but had no image, so that stays ordinary text");
       }
       const bool learned = message["role"] == "assistant" && example.learned_replies[replies++];
-      if (learned && !message.contains("tool_calls") && is_blank(content)) {
-        sample.cautions.push_back("had an empty answer, which teaches the model to say nothing");
+      if (learned && !message.contains("tool_calls") && is_blank(content) && !job_.data.allow_empty_answers) {
+        reject(
+            "its answer is empty, which would teach the model to say nothing. If that is meant, set "
+            "model.data.allow_empty_answers=true");
       }
     }
     const bool as_chat = tokenizer.has_chat_template() && (!is_pair || job_.data.template_pairs);
+    sample.is_bare_pair = !as_chat;
     const LabelledTokens tokens = as_chat ? encode_chat(example) : encode_bare_pair(example);
     if (tokens.lost_tool_call || tokens.lost_tools) {
       reject(
@@ -269,6 +276,7 @@ class Encoder {
     const Json& turns = example.messages;
     std::string prompt = turns[0]["content"];
     if (turns.size() == 3) prompt += "\n\n" + turns[1]["content"].get<std::string>();
+    prompt += job_.data.pair_separator;
     LabelledTokens tokens{.ids = tokenizer_->prefix_ids()};
     append(tokens.ids, tokenizer_->encode(prompt));
     tokens.learned.resize(tokens.ids.size(), false);
@@ -331,8 +339,8 @@ std::unique_ptr<TextModel> load_tokenizer(const Job& job) {
 const TextModel& require_tokenizer(const TextModel* tokenizer, const Place& place) {
   if (tokenizer != nullptr) return *tokenizer;
   refuse(
-      "{}: text needs a tokenizer, and the model has none. Set model.data.tokenizer_name to a Hub name, a "
-      "folder or `bytes`",
+      "{}: text needs a tokenizer, and the model has none. Set model.data.tokenizer_name to the Hub name or "
+      "folder of the one that it is meant for, or to `bytes`, which uses only 259 ids",
       place.text());
 }
 

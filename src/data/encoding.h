@@ -28,8 +28,9 @@ struct Sample {
   bool first = true;                // A text file comes in several passages.
   bool last = true;
   bool truncated = false;
-  bool dropped = false;  // There is nothing in it to learn.
-  std::string problem;   // With its place. Only under skip_bad_records.
+  bool is_bare_pair = false;  // No template joins its prompt and its answer.
+  bool dropped = false;       // There is nothing in it to learn.
+  std::string problem;        // With its place. Only under skip_bad_records.
   std::string reading;
   std::string title;  // As in Record.
   // What the user should know about it; each completes "N of the records ...".

@@ -12,6 +12,7 @@
 #include "base/installation.h"
 #include "base/process.h"
 #include "base/strings.h"
+#include "base/terminal.h"
 
 namespace braise {
 namespace {
@@ -19,6 +20,9 @@ namespace {
 constexpr int kMaxFailures = 5;  // In a row, with no new byte between them.
 constexpr int kMaxRedirects = 10;
 constexpr int64_t kLongestWaitSeconds = 300;
+constexpr size_t kLongestReason = 300;
+// The Hub serves larger files only over its Xet protocol.
+constexpr int64_t kLargestDownload = 50'000'000'000;
 
 bool is_hex(std::string_view text, size_t length) {
   return text.size() == length && text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
@@ -183,7 +187,7 @@ HubClient::Reply HubClient::request_once(const std::string& url, bool with_token
   curl_easy_getinfo(curl, CURLINFO_REDIRECT_URL, &location);
   if (location != nullptr) reply.location = location;
   for (const char* name : {"x-repo-commit", "x-linked-etag", "x-linked-size", "x-error-code", "etag",
-                           "content-length", "retry-after"}) {
+                           "content-length", "retry-after", "ratelimit", "x-error-message"}) {
     curl_header* header = nullptr;
     if (curl_easy_header(curl, name, 0, CURLH_HEADER, -1, &header) == CURLHE_OK)
       reply.headers[name] = header->value;
@@ -220,6 +224,21 @@ void HubClient::check_access(const Reply& reply) const {
   if (code == "GatedRepo") {
     refuse("the model {0} is gated: accept its terms at https://huggingface.co/{0}, and {1}", model_, advice);
   }
+  // The server's words reach a terminal.
+  std::string said = reply.header("x-error-message").substr(0, kLongestReason);
+  std::erase_if(said, [](unsigned char letter) { return letter < ' ' || letter > '~'; });
+  if (!token_.empty() && said.find(token_) != std::string::npos) said.clear();
+  if (!said.empty()) said = fmt::format(" It says: {}", said);
+  if (!token_.empty() && reply.status == 401) {
+    refuse(
+        "the Hub does not take your token, which may have expired; run `hf auth login`, or set HF_TOKEN "
+        "anew.{}",
+        said);
+  }
+  if (!token_.empty() && reply.status == 403 && code != "RepoNotFound") {
+    refuse("your token may not read {}; a fine-grained one needs the right to read gated repositories.{}",
+           model_, said);
+  }
   if (code == "RepoNotFound" || reply.status == 401 || reply.status == 403) {
     refuse("{} is not a folder here, and the Hub has no such model. Check the spelling; if it is private, {}",
            model_, advice);
@@ -236,7 +255,14 @@ void HubClient::wait_or_give_up(int failures, const Reply& reply, const std::str
         name, model_, origin_of(endpoint_), cause);
   }
   show_progress_(fmt::format("Downloading {}: {}; trying again", name, cause));
-  const int64_t asked = std::strtol(reply.header("retry-after").c_str(), nullptr, 10);
+  int64_t asked = std::strtol(reply.header("retry-after").c_str(), nullptr, 10);
+  // As in `"resolvers";r=0;t=40`: the seconds until the window of requests starts anew.
+  const std::string limit = reply.header("ratelimit");
+  if (const size_t at = limit.find(";t="); reply.status == 429 && at != std::string::npos) {
+    asked = std::strtol(limit.c_str() + at + 3, nullptr, 10) + 1;
+    print_message(fmt::format("The Hub limits requests, so {} waits {} seconds; HF_TOKEN raises the limit",
+                              name, asked));
+  }
   std::this_thread::sleep_for(std::chrono::seconds(std::clamp<int64_t>(asked, 0, kLongestWaitSeconds)) +
                               std::chrono::milliseconds(250 << failures));
 }
@@ -292,6 +318,12 @@ void HubClient::fill(const RemoteFile& file, const fs::path& partial) {
 }
 
 void HubClient::download(const RemoteFile& file, const fs::path& partial) {
+  if (file.size > kLargestDownload) {
+    refuse(
+        "{} of {} has {}, more than the Hub serves in a plain download; fetch it with `hf download {}`, and "
+        "run again",
+        file.name, model_, format_bytes(file.size), model_);
+  }
   for (int attempt = 0; attempt < 2; ++attempt) {  // What an earlier download left may be damaged.
     fill(file, partial);
     show_progress_(fmt::format("Checking {}", file.name));

@@ -142,6 +142,8 @@ std::string cache_key(const std::vector<SourceFile>& files, const Job& job, cons
                    job.model.architecture.vocab, data.columns, data.row_length, data.packing, data.shuffle,
                    data.skip_bad_records, data.held_out_share, data.held_out_share > 0 ? job.seed : 0})));
   key.update_field(fmt::format("{} {}", data.max_records, data.template_pairs));
+  if (!data.pair_separator.empty() || !data.truncate || !data.allow_empty_answers)
+    key.update_field(json_text(Json::array({data.pair_separator, data.truncate, data.allow_empty_answers})));
   int64_t bytes = 0;
   for (const SourceFile& file : files) {
     key.update_field(fmt::format("{} {}", static_cast<int>(file.format),
@@ -162,7 +164,8 @@ std::optional<BuiltShards> read_entry(const fs::path& entry) {
     const Json report = read_json(entry / "report.json");
     BuiltShards built{.counts = counts_from_json(report.at("counts")),
                       .readings = report.at("readings"),
-                      .warnings = report.at("warnings")};
+                      .warnings = report.at("warnings"),
+                      .has_bare_pairs = report.value("has_bare_pairs", false)};
     if (!report.at("held_out").is_null()) built.held_out = counts_from_json(report.at("held_out"));
     const bool whole =
         TokenShards(entry / kRowsFolder).rows() == built.counts.rows &&
@@ -202,16 +205,27 @@ Entry find_or_build(const std::vector<SourceFile>& files, DataSplit split, const
   write_json(staging / "report.json", {{"counts", counts_json(built.counts)},
                                        {"held_out", counts_json(built.held_out)},
                                        {"readings", built.readings},
-                                       {"warnings", built.warnings}});
+                                       {"warnings", built.warnings},
+                                       {"has_bare_pairs", built.has_bare_pairs}});
   return {folder, built};
 }
 
-// Empty if there are none.
-fs::path stage_assets(const Job& job, const TextModel* tokenizer, CacheUpdate& cache) {
+void note_pair_separator(std::string& tokenizer_config, const std::string& separator) {
+  Json config = Json::parse(tokenizer_config);
+  config.erase(kPairSeparatorField);
+  if (!separator.empty()) config[kPairSeparatorField] = separator;
+  tokenizer_config = json_text(config, 2) + "\n";
+}
+
+// Empty if there are none. `separator` is what followed the prompts in training; without training data, the
+// tokenizer keeps its own note of that.
+fs::path stage_assets(const Job& job, const TextModel* tokenizer, const std::optional<std::string>& separator,
+                      CacheUpdate& cache) {
   std::map<std::string, std::string> files;
   const fs::path generation_config = fs::path(job.model.weights_dir) / "generation_config.json";
   if (tokenizer != nullptr) {
     files = tokenizer->export_files();
+    if (separator) note_pair_separator(files.at("tokenizer_config.json"), *separator);
   } else if (!job.model.weights_dir.empty() && fs::exists(generation_config)) {
     files[generation_config.filename()] = json_text(read_json(generation_config), 2) + "\n";
   }
@@ -312,15 +326,15 @@ PreparedData prepare_data(Job& job, const fs::path& cache_dir, const ShowProgres
   const bool has_train = !data.synthetic && !data.train.empty();
   const bool has_validation = !data.synthetic && !data.validation.empty();
   // Both lists are checked first: a mistyped val_dir must not surface after an hour of tokenizing.
-  const Sources train = has_train ? find_sources(data.train, DataSplit::kTrain) : Sources{};
-  const Sources validation =
-      has_validation ? find_sources(data.validation, DataSplit::kValidation) : Sources{};
+  const Sources train = has_train ? find_sources(data, DataSplit::kTrain) : Sources{};
+  const Sources validation = has_validation ? find_sources(data, DataSplit::kValidation) : Sources{};
   if (has_train) check_columns_apply(job, train);
 
   CacheUpdate cache(fs::absolute(cache_dir));
   PreparedData prepared{.from_cache = has_train || has_validation};
   fs::path train_shards;
   fs::path validation_shards;
+  std::optional<std::string> separator;
   Job settings = job;
   if (has_validation) {
     settings.data.held_out_share = 0;
@@ -348,13 +362,14 @@ PreparedData prepare_data(Job& job, const fs::path& cache_dir, const ShowProgres
     prepared.train = entry.built.counts;
     prepared.train_sources = report_sources(train, entry, prepared);
     train_shards = entry.folder / kRowsFolder;
+    separator = entry.built.has_bare_pairs ? data.pair_separator : "";
     if (entry.built.held_out) {
       prepared.validation = entry.built.held_out;
       validation_shards = entry.folder / kHeldOutFolder;
     }
   }
   warn_of_overlap(prepared);
-  job.model.assets_dir = stage_assets(job, tokenizer.get(), cache);
+  job.model.assets_dir = stage_assets(job, tokenizer.get(), separator, cache);
   cache.commit();
 
   data.train_shards = train_shards;
@@ -370,6 +385,20 @@ PreparedData prepare_data(Job& job, const fs::path& cache_dir, const ShowProgres
   if (tokenizer) set_token_ids(job.model, data.tokenizer, *tokenizer);
   if (tokenizer && data.tokenizer.empty()) data.tokenizer = job.model.assets_dir;
   return prepared;
+}
+
+void choose_rows_from_data(Job& job, const OpenChoices& choices, const ShowProgress& show_progress) {
+  const DataSpec& data = job.data;
+  if (data.synthetic || data.corpora || !(choices.fits_rows || choices.picks_packing)) return;
+  const std::unique_ptr<TextModel> tokenizer = load_tokenizer(job);
+  const auto survey = [&](const std::vector<std::string>& entries, DataSplit split) {
+    if (entries.empty()) return DataSurvey();
+    return survey_files(find_sources(data, split).files, job, tokenizer.get(), show_progress);
+  };
+  const int64_t longest_to_validate = survey(data.validation, DataSplit::kValidation).longest;
+  DataSurvey found = survey(data.train, DataSplit::kTrain);
+  found.longest = std::max(found.longest, longest_to_validate);
+  choose_rows(job, choices, found);
 }
 
 std::vector<std::string> describe(const PreparedData& prepared) {

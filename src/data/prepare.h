@@ -8,9 +8,12 @@
 #include "base/files.h"
 #include "base/json.h"
 #include "data/progress.h"
-#include "job/job.h"
+#include "job/choices.h"
 
 namespace braise {
+
+// In an export's tokenizer_config.json, if its pairs were joined with no template: what follows a prompt.
+inline constexpr const char* kPairSeparatorField = "pair_separator";
 
 struct SplitCounts {
   int64_t records = 0;  // read
@@ -44,6 +47,9 @@ struct PreparedData {
 // synthetic data gets only the assets. Bad data is refused by file, line and field, and leaves nothing
 // behind.
 PreparedData prepare_data(Job& job, const fs::path& cache_dir, const ShowProgress& show_progress);
+
+// Settles the job's row length and packing, where `choices` leaves them to the data. It writes nothing.
+void choose_rows_from_data(Job& job, const OpenChoices& choices, const ShowProgress& show_progress);
 
 // The counts as lines for a person, and as `data prepare --json` prints them.
 std::vector<std::string> describe(const PreparedData& prepared);

@@ -83,8 +83,7 @@ Preview read_preview(const Job& job, int64_t limit, size_t most_tokens, int64_t 
   }
   if (job.data.corpora) return preview_corpora(job, limit, most_tokens);
   if (job.data.max_records > 0) limit = std::min(limit, job.data.max_records);
-  Preview preview{.sources = find_sources(job.data.train, DataSplit::kTrain),
-                  .tokenizer = load_tokenizer(job)};
+  Preview preview{.sources = find_sources(job.data, DataSplit::kTrain), .tokenizer = load_tokenizer(job)};
   check_columns_apply(job, preview.sources);
   bool showing = false;
   size_t counted_images = 0;

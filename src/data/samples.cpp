@@ -154,8 +154,7 @@ void check_columns_apply(const Job& job, const Sources& train) {
                                [](const SourceFile& file) { return file.format == FileFormat::kText; });
   };
   if (job.data.columns.empty() || !is_all_text(train)) return;
-  if (!job.data.validation.empty() && !is_all_text(find_sources(job.data.validation, DataSplit::kValidation)))
-    return;
+  if (!job.data.validation.empty() && !is_all_text(find_sources(job.data, DataSplit::kValidation))) return;
   refuse(
       "model.data.columns is set, but every data file, such as {}, is read as plain text, which has no "
       "columns. Name a table *.csv or *.tsv, and JSON *.jsonl or *.json; or remove the setting",

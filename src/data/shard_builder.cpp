@@ -92,6 +92,7 @@ Pass run_pass(const std::vector<SourceFile>& files, const Job& job, const TextMo
     if (usable) {
       ++pass.usable;
       pass.has_images = pass.has_images || !sample.images.empty();
+      pass.built.has_bare_pairs = pass.built.has_bare_pairs || sample.is_bare_pair;
       pass.lowest_lot = std::min(pass.lowest_lot, sample.lot);
       pass.highest_lot = std::max(pass.highest_lot, sample.lot);
     }
@@ -155,6 +156,36 @@ BuiltShards build_shards(const std::vector<SourceFile>& files, DataSplit split, 
         "there is too little data to hold any out, so all of it is trained on and there is no validation");
   }
   return pass.built;
+}
+
+DataSurvey survey_files(const std::vector<SourceFile>& files, const Job& job, const TextModel* tokenizer,
+                        const ShowProgress& show_progress) {
+  // A corpus is not tokenized twice: a file that starts with this much text is taken to hold nothing else.
+  constexpr int64_t kEnoughText = 1000;
+  Job uncut = job;
+  uncut.data.row_length = std::numeric_limits<int32_t>::max();
+  DataSurvey survey;
+  int64_t records = 0;
+  for (const SourceFile& file : files) {
+    const int64_t examples_before = survey.examples;
+    int64_t others = 0;
+    survey.has_other_records |= file.format == FileFormat::kText;
+    if (file.format == FileFormat::kText) continue;
+    for_each_sample({&file, 1}, uncut, tokenizer, [&](Sample& sample) {
+      if (job.data.max_records > 0 && records >= job.data.max_records) return false;
+      if (++records % 256 == 0) show_progress(fmt::format("Measuring {}", count_of(records, "record")));
+      if (!sample.problem.empty() || sample.dropped) return true;
+      if (sample.kind != Sample::Kind::kExample) {
+        survey.has_other_records = true;
+        return ++others < kEnoughText || survey.examples > examples_before;
+      }
+      ++survey.examples;
+      survey.tokens += std::ssize(sample.ids);
+      survey.longest = std::max<int64_t>(survey.longest, std::ssize(sample.ids));
+      return true;
+    });
+  }
+  return survey;
 }
 
 }  // namespace braise

@@ -18,6 +18,7 @@ struct BuiltShards {
   std::optional<SplitCounts> held_out;
   std::vector<std::string> readings;
   std::vector<std::string> warnings;
+  bool has_bare_pairs = false;
 };
 
 // Tokenizes and packs `files` into kRowsFolder under `folder`, and job.data.held_out_share of them into
@@ -25,5 +26,9 @@ struct BuiltShards {
 BuiltShards build_shards(const std::vector<SourceFile>& files, DataSplit split, const Job& job,
                          const TextModel* tokenizer, const fs::path& folder,
                          const ShowProgress& show_progress);
+
+// Counts the chats and pairs of `files`, with nothing cut.
+DataSurvey survey_files(const std::vector<SourceFile>& files, const Job& job, const TextModel* tokenizer,
+                        const ShowProgress& show_progress);
 
 }  // namespace braise

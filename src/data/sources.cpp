@@ -82,6 +82,10 @@ NamedSplit split_named_by(const fs::path& relative) {
   return named;
 }
 
+bool is_held(NamedSplit split) {
+  return split == NamedSplit::kTest || split == NamedSplit::kValidation;
+}
+
 bool exists_here(const fs::path& path) {
   std::error_code ignored;
   return fs::exists(path, ignored);
@@ -160,10 +164,10 @@ std::vector<std::string> expand_braces(const std::string& pattern) {
 // Turns one entry of the recipe into files.
 class Finder {
  public:
-  Finder(std::string entry, DataSplit split, Sources& sources)
-      : entry_(std::move(entry)), split_(split), sources_(sources) {}
+  Finder(std::string entry, DataSplit split, const std::set<fs::path>& validation, Sources& sources)
+      : entry_(std::move(entry)), split_(split), validation_(validation), sources_(sources) {}
 
-  std::vector<SourceFile> find() {
+  std::vector<SourceFile> find(bool reads_test_files) {
     if (!exists_here(entry_)) {
       add_glob();
     } else if (fs::is_directory(entry_)) {
@@ -182,7 +186,19 @@ class Finder {
       refuse("{}: {} holds no data files (text, JSON, CSV, TSV, Parquet or Arrow)", recipe_key(split_),
              entry_);
     }
-    if (!fs::is_regular_file(entry_)) warn_of_strays();
+    if (!fs::is_regular_file(entry_)) {
+      if (!reads_test_files) {
+        leave_out_validation_files();
+        leave_out_test_files();
+      }
+      if (found_.empty()) {
+        refuse(
+            "{}: all that {} holds is named for testing or validation; to train on it, name its files, or "
+            "set model.data.read_test_files=true",
+            recipe_key(split_), entry_);
+      }
+      warn_of_mixed_kinds();
+    }
     std::vector<SourceFile> files;
     files.reserve(found_.size());
     for (Found& each : found_) files.push_back(std::move(each.file));
@@ -308,27 +324,34 @@ class Finder {
     });
   }
 
-  // What a folder or glob took in that the user may not have meant.
-  void warn_of_strays() {
+  // By the part of a path that the entry does not spell out, so "data/test-*.json" still names its files.
+  void leave_out_test_files() {
     fs::path named_folder = entry_;
     while (!named_folder.empty() && !exists_here(named_folder)) named_folder = named_folder.parent_path();
-    std::vector<std::string> held;
+    if (is_held(split_named_by(fs::path(entry_).lexically_proximate(named_folder)))) return;
+    leave_out("are named for testing or validation", [&](const Found& each) {
+      return is_plain_data(each.file) &&
+             is_held(split_named_by(each.file.path.lexically_proximate(named_folder)));
+    });
+  }
+
+  // If the two lists name the same files, that is meant.
+  void leave_out_validation_files() {
+    const auto validates = [&](const Found& each) {
+      return validation_.contains(fs::canonical(each.file.path));
+    };
+    if (!std::ranges::all_of(found_, validates)) leave_out("are model.data.val_dir's", validates);
+  }
+
+  void warn_of_mixed_kinds() {
     std::vector<std::string> texts;
     for (const Found& each : found_) {
-      const fs::path& path = each.file.path;
-      const NamedSplit named = split_named_by(path.lexically_proximate(named_folder));
-      if (is_plain_data(each.file) && (named == NamedSplit::kTest || named == NamedSplit::kValidation)) {
-        held.push_back(path.filename());
-      }
-      if (each.file.format == FileFormat::kText) texts.push_back(path.filename());
+      if (each.file.format == FileFormat::kText) texts.push_back(each.file.path.filename());
     }
-    const auto warn = [&](std::string_view what, const std::vector<std::string>& names) {
-      sources_.warnings.push_back(fmt::format("{}: {} {}: {}. To leave them out, name only the others",
-                                              recipe_key(split_), entry_, what, list_some(names)));
-    };
-    if (split_ == DataSplit::kTrain && !held.empty())
-      warn("takes in files named for testing or validation", held);
-    if (!texts.empty() && texts.size() < found_.size()) warn("mixes plain text files with records", texts);
+    if (texts.empty() || texts.size() == found_.size()) return;
+    sources_.warnings.push_back(
+        fmt::format("{}: {} mixes plain text files with records: {}. To leave them out, name only the others",
+                    recipe_key(split_), entry_, list_some(texts)));
   }
 
   void leave_out(std::string_view reason, const std::function<bool(const Found&)>& unwanted) {
@@ -347,6 +370,7 @@ class Finder {
 
   std::string entry_;
   DataSplit split_;
+  const std::set<fs::path>& validation_;  // With links followed.
   Sources& sources_;
   std::vector<Found> found_;
   std::set<fs::path> seen_;
@@ -363,11 +387,19 @@ bool is_plain_data(const SourceFile& file) {
          is_among(plain_file_name(file.path).extension().string(), {".txt", ".text"});
 }
 
-Sources find_sources(const std::vector<std::string>& entries, DataSplit split) {
+Sources find_sources(const DataSpec& data, DataSplit split) {
+  const bool trains = split == DataSplit::kTrain;
+  const std::vector<std::string>& entries = trains ? data.train : data.validation;
   if (entries.empty()) refuse("{} is not set; name a file, a folder or a glob", recipe_key(split));
+  std::set<fs::path> validation;
+  if (trains && !data.validation.empty()) {
+    for (const SourceFile& file : find_sources(data, DataSplit::kValidation).files)
+      validation.insert(fs::canonical(file.path));
+  }
   Sources sources;
   for (const std::string& entry : entries) {
-    for (SourceFile& file : Finder(entry, split, sources).find()) sources.files.push_back(std::move(file));
+    for (SourceFile& file : Finder(entry, split, validation, sources).find(!trains || data.read_test_files))
+      sources.files.push_back(std::move(file));
   }
   return sources;
 }

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "base/files.h"
+#include "job/job.h"
 
 namespace braise {
 
@@ -27,8 +28,9 @@ const char* recipe_key(DataSplit split);
 // It holds records, or is named *.txt; unlike source code or Markdown.
 bool is_plain_data(const SourceFile& file);
 
-// The files that paths, folders and globs stand for. Refuses an entry that yields none.
-Sources find_sources(const std::vector<std::string>& entries, DataSplit split);
+// The files that the split's paths, folders and globs stand for. Refuses an entry that yields none. What a
+// folder or glob takes in is not trained on if it is validation data, or is named for testing or validation.
+Sources find_sources(const DataSpec& data, DataSplit split);
 
 // "a.txt, b.txt, c.txt and 4 more".
 std::string list_some(const std::vector<std::string>& names);

@@ -31,6 +31,16 @@ bool fits(const Slice& slice) {
   return !fs::path(slice.file).has_parent_path();
 }
 
+// Asked for every checkpoint at every save, so it stops at the first file of slices.
+bool is_saved(const fs::path& folder) {
+  std::error_code absent;
+  for (const auto& entry : fs::directory_iterator(folder, absent)) {
+    if (entry.path().extension() == ".safetensors" && is_checkpoint_file(entry.path().filename()))
+      return true;
+  }
+  return !own_checkpoint_files(folder).unchanged.empty();
+}
+
 // The checksum was right, so a job that cannot be read is a newer Braise's, and no damage.
 Job job_of_whole_manifest(const Json& job, const fs::path& path) {
   try {
@@ -132,12 +142,40 @@ std::optional<int64_t> checkpoint_step(const fs::path& checkpoint) {
   return parse_number<int64_t>(name.substr(kStepPrefix.size()));
 }
 
+bool is_checkpoint_file(const fs::path& name) {
+  // On SageMaker it also holds the metrics so far, and the service marks each file that it has copied.
+  if (name.extension().string().starts_with(".sagemaker-")) return is_checkpoint_file(name.stem());
+  const std::string stem = name.stem();
+  return !name.has_parent_path() &&
+         (name == kManifestName || name == kUnconfirmedMark || name == "metrics.jsonl" ||
+          (name.extension() == ".safetensors" && stem.starts_with("rank_") &&
+           parse_number<int64_t>(stem.substr(5))));
+}
+
+OwnFiles own_checkpoint_files(const fs::path& checkpoint) {
+  OwnFiles own;
+  bool has_slices = false;
+  for (const fs::path& file : list_files(checkpoint)) {
+    if (is_checkpoint_file(file)) own.unchanged.insert(file);
+    has_slices |= is_checkpoint_file(file) && file.extension() == ".safetensors";
+  }
+  if (has_slices) return own;
+  try {
+    const MappedFile manifest(manifest_path(checkpoint));
+    if (manifest.bytes().empty() || manifest.bytes().find("\"frozen_checksum\"") != std::string_view::npos)
+      return own;
+  } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): there is none
+  }
+  return {};
+}
+
 std::vector<fs::path> list_checkpoints(const fs::path& checkpoint_dir) {
   std::multimap<int64_t, fs::path, std::greater<>> by_step;
   for (const char* kind : {"sharded", "peft_sharded"}) {
     std::error_code absent;
     for (const auto& entry : fs::directory_iterator(checkpoint_dir / kind, absent)) {
-      if (const auto step = checkpoint_step(entry.path())) by_step.emplace(*step, entry.path());
+      const std::optional<int64_t> step = checkpoint_step(entry.path());
+      if (step && is_saved(entry.path())) by_step.emplace(*step, entry.path());
     }
   }
   std::vector<fs::path> paths;

@@ -6,11 +6,15 @@
 #include <vector>
 
 #include "base/files.h"
+#include "formats/ownership.h"
 #include "job/job.h"
 
 // A checkpoint is a folder with manifest.json and safetensors files. The manifest lists slices of named
 // tensors, so it does not depend on the layout that wrote it.
 namespace braise {
+
+// Separate disks cannot publish in one step. A run's first checkpoint holds this empty file until all have.
+inline constexpr const char* kUnconfirmedMark = ".unconfirmed";
 
 // A box within a tensor.
 struct Slice {
@@ -61,7 +65,14 @@ std::optional<int64_t> checkpoint_step(const fs::path& checkpoint);
 
 fs::path checkpoint_path(const Job& job, int64_t step);
 
-// The checkpoints under a job's checkpoint.dir, newest first.
+// Whether a save writes a file of this name.
+bool is_checkpoint_file(const fs::path& name);
+
+// Those of the folder's files. None if its manifest is some other program's.
+OwnFiles own_checkpoint_files(const fs::path& checkpoint);
+
+// The checkpoints under a job's checkpoint.dir, newest first. A folder that only has the name of one is not
+// among them.
 std::vector<fs::path> list_checkpoints(const fs::path& checkpoint_dir);
 
 // Where the export of `step` goes. For LoRA this is the adapter, with the merged model in final-model/ inside

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "base/hash.h"
+#include "formats/exports.h"
 #include "job/family.h"
 
 namespace braise {
@@ -214,6 +215,24 @@ void fingerprint_starting_weights(Job& job) {
     job.lora->adapter_fingerprint =
         fingerprint(TensorFiles({fs::path(job.lora->initial_adapter) / "adapter_model.safetensors"}));
   }
+}
+
+std::string weights_behind_link(const std::string& folder, const std::string& wanted_fingerprint) {
+  const fs::path link = absolute_path(folder);
+  if (!fs::is_symlink(link) || !fs::exists(link.parent_path() / "job.json")) return folder;
+  const fs::path target = fs::canonical(link);
+  const auto is_wanted = [&](const fs::path& model) {
+    return fs::exists(model / "config.json") &&
+           fingerprint(TensorFiles::open_model(model)) == wanted_fingerprint;
+  };
+  if (wanted_fingerprint.empty() || is_wanted(target)) return target;
+  const bool is_merged = target.filename() == kMergedFolder;
+  for (const auto& entry :
+       fs::directory_iterator((is_merged ? target.parent_path() : target).parent_path())) {
+    const fs::path model = is_merged ? entry.path() / kMergedFolder : entry.path();
+    if (entry.path().filename().string().starts_with("steps_") && is_wanted(model)) return model;
+  }
+  return target;
 }
 
 void write_adapter_config(const fs::path& folder, const LoraSpec& lora, const ModelSpec& base) {

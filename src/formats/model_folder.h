@@ -26,6 +26,10 @@ void check_adapter(const LoraSpec& lora, const Architecture& architecture, const
 // Sets model.weights_fingerprint and lora.adapter_fingerprint. They sample every tensor, and so cost little.
 void fingerprint_starting_weights(Job& job);
 
+// A run's `model` is a link, which moves on as that run trains further. For a link, this is the export beside
+// its target that has this fingerprint, or else its target. Any other folder is returned as it is.
+std::string weights_behind_link(const std::string& folder, const std::string& wanted_fingerprint);
+
 void write_adapter_config(const fs::path& folder, const LoraSpec& lora, const ModelSpec& base);
 
 // Refuses a run's folder that was named where one with `wanted_file` is needed, and points to its `link`.

@@ -6,6 +6,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace braise {
 
@@ -24,18 +25,26 @@ struct Instance {
   double network_gbps = 0;
   double bf16_tflops = 0;
   double fp8_tflops = 0;  // 0: it has no FP8.
+  // The table has no row for it, so it has whatever the recipe asks for, and no EFA. Its GPU may be known.
+  bool is_unlisted = false;
 
   int64_t processes() const { return accelerators * processes_each; }
 };
 
-// The name of a node that is not in the table. It is taken to have what the recipe asks for, and no EFA.
+// The name of a node outside AWS.
 inline constexpr std::string_view kGenericInstance = "generic";
 
 // The instances that have accelerators.
 std::span<const Instance> accelerated_instances();
 
-// Takes any letter case and SageMaker's "ml.". CPU instances and kGenericInstance are found with Chip::kNone.
+// Takes any letter case and SageMaker's "ml.". CPU instances, kGenericInstance and any other "ml." name are
+// found with Chip::kNone.
 std::optional<Instance> find_instance(std::string_view name);
+
+// A generic node with GPUs of this type: "a6000", "NVIDIA H100 80GB HBM3", or any name with a size such as
+// "48GB". It does not say how many.
+std::optional<Instance> find_gpu(std::string_view type);
+std::vector<std::string> gpu_names();
 
 // What NCCL and libfabric need on `nodes` of these. They are defaults: the user's own values come first.
 std::map<std::string, std::string> network_environment(const Instance& instance, int64_t nodes);

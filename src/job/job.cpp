@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/hash.h"
+
 // An empty optional is null.
 template <typename Value>
 struct nlohmann::adl_serializer<std::optional<Value>> {
@@ -64,8 +66,8 @@ BRAISE_JSON_FIELDS(WeightedCorpus, prefix, weight)
 BRAISE_JSON_FIELDS(CorporaSpec, train, validation, split, separate_documents, mask_document_ends)
 BRAISE_JSON_FIELDS(DataSpec, train, validation, tokenizer, columns, row_length, packing, shuffle, synthetic,
                    images_per_row, skip_bad_records, held_out_share, max_records, template_pairs, corpora,
-                   vocab_file, merge_file, train_shards, validation_shards, fingerprint,
-                   validation_fingerprint)
+                   pair_separator, truncate, allow_empty_answers, read_test_files, vocab_file, merge_file,
+                   train_shards, validation_shards, fingerprint, validation_fingerprint)
 BRAISE_JSON_FIELDS(RouterSpec, balancing, aux_loss_coeff, z_loss_coeff)
 BRAISE_JSON_FIELDS(BatchSpec, micro_rows, global_rows)
 BRAISE_JSON_FIELDS(ParallelSpec, nodes, devices, pipeline, context, tensor, sequence_parallel, shard_degree,
@@ -84,9 +86,9 @@ BRAISE_JSON_FIELDS(OutputSpec, run_dir, tensorboard_dir, log_every_steps, sample
                    trace_last_step)
 BRAISE_JSON_FIELDS(BucketSpec, inputs, checkpoints, final_export)
 BRAISE_JSON_FIELDS(RecoverySpec, max_restarts, hang_timeout_seconds, join_timeout_seconds, check_disk_room)
-BRAISE_JSON_FIELDS(Job, name, submission, seed, max_steps, max_epochs, max_seconds, model, lora, router, data,
-                   batch, parallel, optimizer, schedule, compute, validation, checkpoint, output, buckets,
-                   recovery)
+BRAISE_JSON_FIELDS(Job, name, id, submission, seed, max_steps, max_epochs, max_seconds, model, lora, router,
+                   data, batch, parallel, optimizer, schedule, compute, validation, checkpoint, output,
+                   buckets, recovery)
 
 namespace {
 
@@ -131,6 +133,10 @@ Job job_from_json(const Json& json, std::string_view origin) {
   find_lost_fields(json, job_to_json(job), fmt::format("{}: job", origin), problems);
   problems.refuse_if_any();
   return job;
+}
+
+std::string run_identity(const Job& job) {
+  return job.id.empty() ? hash_hex(job.name + "/" + job.output.run_dir) : job.id;
 }
 
 void settle_step_counts(Job& job, int64_t train_rows) {

@@ -78,7 +78,11 @@ struct DataSpec {
   int64_t max_records = 0;             // Only the first so many records of each list are read. 0: all.
   bool template_pairs = true;          // False: a pair is not made a chat, even if there is a template.
   std::optional<CorporaSpec> corpora;  // In place of `train`.
-  std::string vocab_file;              // With merge_file, a GPT-2 tokenizer in place of `tokenizer`.
+  std::string pair_separator;          // Between a prompt and its answer, where no template joins them.
+  bool truncate = true;                // False: a chat or pair that is longer than a row is a bad record.
+  bool allow_empty_answers = true;
+  bool read_test_files = true;  // False: files named for testing stay out of a folder or glob in `train`.
+  std::string vocab_file;       // With merge_file, a GPT-2 tokenizer in place of `tokenizer`.
   std::string merge_file;
 
   // What preparing the data adds. All empty for synthetic rows.
@@ -221,6 +225,7 @@ struct RecoverySpec {
 
 struct Job {
   std::string name;
+  std::string id;  // Of the run, over all its launches; see run_identity().
   // Names one submission to a cluster: the same on every node, and after a requeue. Empty for a local run.
   std::string submission;
   uint64_t seed = 12345;
@@ -248,6 +253,10 @@ Json job_to_json(const Job& job);
 
 // Fields left out keep their defaults. Refuses unknown fields and a newer format version.
 Job job_from_json(const Json& json, std::string_view origin);
+
+// What tells this run's files from those of any other, also of the same name. A job without an id, as one
+// that is written by hand, is known by its name and folder.
+std::string run_identity(const Job& job);
 
 // Turns epochs into steps, so that max_steps, schedule.decay_steps and validation.every_steps are final.
 void settle_step_counts(Job& job, int64_t train_rows);

@@ -26,7 +26,9 @@ inline constexpr const char* kInstanceTypeLabel = "node.kubernetes.io/instance-t
 inline constexpr const char* kNodeHealthLabel = "sagemaker.amazonaws.com/node-health-status";
 inline constexpr const char* kDeepHealthLabel = "sagemaker.amazonaws.com/deep-health-check-status";
 inline constexpr const char* kGpuResource = "nvidia.com/gpu";
-inline constexpr const char* kNeuronResource = "aws.amazon.com/neurondevice";
+// Neuron's device plug-in has had the first name since 2.20. HyperPod's own chart installs an earlier one.
+inline constexpr const char* kNeuronResource = "aws.amazon.com/neuron";
+inline constexpr const char* kNeuronDeviceResource = "aws.amazon.com/neurondevice";
 inline constexpr const char* kEfaResource = "vpc.amazonaws.com/efa";
 
 // The value down a path of keys, or null. Kubernetes leaves out whatever is empty.

@@ -152,6 +152,29 @@ class LogReader {
   bool first_ = true;
 };
 
+// The name that the nodes offer Trainium chips by, as far as we may look.
+const char* find_neuron_resource(const Kubectl& kubectl) {
+  const auto has_only_devices = [](const Json& node) {
+    return member_count(node, {"status", "allocatable", kNeuronDeviceResource}) > 0 &&
+           member_count(node, {"status", "allocatable", kNeuronResource}) == 0;
+  };
+  return kubectl.may("list", "nodes") && std::ranges::any_of(kubectl.list("nodes"), has_only_devices)
+             ? kNeuronDeviceResource
+             : kNeuronResource;
+}
+
+// A pod that does not ask for EFA cannot see that its node has it.
+void warn_of_unused_efa(const Kubectl& kubectl, const Submission& submission,
+                        const KubernetesSettings& settings) {
+  const auto has_efa = [](const Json& node) {
+    return member_count(node, {"status", "allocatable", kEfaResource}) > 0;
+  };
+  if (submission.cluster.instance.is_unlisted && submission.nodes > 1 && submission.accelerators > 0 &&
+      !settings.resources.contains(kEfaResource) && kubectl.may("list", "nodes") &&
+      std::ranges::any_of(kubectl.list("nodes"), has_efa))
+    print_warning("the nodes have EFA, which the pods use only if instance_type names their type");
+}
+
 void diagnose_nodes(const Kubectl& kubectl, const Instance& instance, std::vector<Finding>& findings) {
   if (!kubectl.may("list", "nodes")) return;
   const std::vector<Json> nodes = kubectl.list("nodes");
@@ -168,8 +191,8 @@ void diagnose_nodes(const Kubectl& kubectl, const Instance& instance, std::vecto
                    : fmt::format("add such nodes and the {} device plugin, or name the right instance_type",
                                  plugin)});
   };
-  if (instance.chip == Chip::kGpu) report(kGpuResource, "NVIDIA");
-  if (instance.chip == Chip::kTrainium) report(kNeuronResource, "Neuron");
+  if (instance.chip == Chip::kGpu || instance.is_unlisted) report(kGpuResource, "NVIDIA");
+  if (instance.chip == Chip::kTrainium) report(find_neuron_resource(kubectl), "Neuron");
   if (instance.efa_devices > 0) report(kEfaResource, "EFA");
 }
 
@@ -234,6 +257,9 @@ class Kubernetes : public Backend {
                         {Facts::kNamespace, kubectl.space},
                         {Facts::kKind, has_kubeflow && settings.kind != "Job" ? "PyTorchJob" : "Job"},
                         {Facts::kManagedQueue, find_managed_queue(kubectl, settings)}};
+    if (submission.cluster.instance.chip == Chip::kTrainium)
+      submission.facts[Facts::kNeuronName] = find_neuron_resource(kubectl);
+    warn_of_unused_efa(kubectl, submission, settings);
     if (const auto earlier = find_earlier_job(kubectl, kubernetes_job_name(submission.name))) {
       submission.facts["replaces"] = {{"resource", earlier->resource()},
                                       {"id", earlier->label(kSubmissionLabel)}};

@@ -206,6 +206,7 @@ class Renderer {
     if (!resources.empty()) container["resources"] = {{"requests", resources}, {"limits", resources}};
     // RDMA pins memory. Namespaces under the baseline security standard refuse this, so ask only when needed.
     if (resources.contains(kEfaResource) || resources.contains(kNeuronResource) ||
+        resources.contains(kNeuronDeviceResource) ||
         (resources.contains(kGpuResource) && submission_.nodes > 1)) {
       container["securityContext"]["capabilities"]["add"].push_back("IPC_LOCK");
     }
@@ -311,8 +312,12 @@ Json render_secret(const Submission& submission, const SecretValues& secrets) {
 TextMap pod_resources(const Submission& submission, const KubernetesSettings& settings) {
   const Instance& instance = submission.cluster.instance;
   TextMap resources = settings.resources;
-  resources.emplace(instance.chip == Chip::kTrainium ? kNeuronResource : kGpuResource,
-                    std::to_string(submission.accelerators));
+  const std::string count = std::to_string(submission.accelerators);
+  if (instance.chip != Chip::kTrainium) {
+    resources.emplace(kGpuResource, count);
+  } else if (!resources.contains(kNeuronResource) && !resources.contains(kNeuronDeviceResource)) {
+    resources.emplace(submission.facts.value(KubernetesFacts::kNeuronName, kNeuronResource), count);
+  }
   // A pod gets a node's network cards all or none, so one that shares its node leaves them alone.
   if (submission.nodes > 1 && submission.accelerators >= instance.accelerators) {
     resources.emplace(kEfaResource, std::to_string(instance.efa_devices));

@@ -17,6 +17,7 @@ struct KubernetesFacts {
   static constexpr const char* kContext = "context";
   static constexpr const char* kNamespace = "namespace";
   static constexpr const char* kKind = "kind";
+  static constexpr const char* kNeuronName = "neuron_resource";
   static constexpr const char* kManagedQueue = "managed_queue";
 };
 

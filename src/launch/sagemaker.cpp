@@ -4,6 +4,7 @@
 #include <set>
 #include <thread>
 
+#include "agent/node.h"
 #include "base/strings.h"
 #include "base/terminal.h"
 #include "launch/client.h"
@@ -340,8 +341,15 @@ class SageMaker : public Backend {
 
 }  // namespace
 
-void check_sagemaker_secrets(const SecretValues& secrets, Problems& problems) {
+void check_sagemaker_secrets(const SecretValues& secrets, Problems& problems,
+                             std::vector<std::string>& warnings) {
   for (const auto& [name, value] : secrets) {
+    if (name != kJobSecretVariable && !is_secrets_manager_arn(value)) {
+      warnings.push_back(
+          fmt::format("{} will be in the job's environment, which anyone who may call DescribeTrainingJob "
+                      "can read; give its ARN in Secrets Manager instead",
+                      name));
+    }
     if (value.size() > kSageMakerVariableLength)
       problems.add("the secret {} is longer than the {} characters that SageMaker takes", name,
                    kSageMakerVariableLength);

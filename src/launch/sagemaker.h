@@ -8,6 +8,7 @@ namespace braise {
 std::unique_ptr<Backend> sagemaker_backend();
 
 // Backend::check() knows only their names.
-void check_sagemaker_secrets(const SecretValues& secrets, Problems& problems);
+void check_sagemaker_secrets(const SecretValues& secrets, Problems& problems,
+                             std::vector<std::string>& warnings);
 
 }  // namespace braise

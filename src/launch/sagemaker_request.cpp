@@ -43,7 +43,8 @@ constexpr Shape kMetricPattern{500, kMetricName.pattern, kMetricName.description
 constexpr std::pair<std::string_view, std::string_view> kInstanceTypes[] = {
     {"p4d p4de", "24xlarge"},
     {"p5", "4xlarge 48xlarge"},
-    {"p5e p5en trn2", "48xlarge"},
+    {"p5e p5en p6-b200 p6-b300 trn2", "48xlarge"},
+    {"g7e", "2xlarge 4xlarge 8xlarge 12xlarge 24xlarge 48xlarge"},
     {"g5 g6 g6e", "xlarge 2xlarge 4xlarge 8xlarge 12xlarge 16xlarge 24xlarge 48xlarge"},
     {"trn1", "2xlarge 32xlarge"},
     {"trn1n", "32xlarge"},
@@ -211,7 +212,12 @@ class RequestBuilder {
         for (const std::string& size : split(sizes, ' ')) types.push_back(fmt::format("{}.{}", family, size));
       }
     }
-    if (std::ranges::count(types, instance) == 0) {
+    // The service adds families faster than this list does.
+    const std::string family = instance.substr(0, instance.find('.')) + ".";
+    const bool may_be_new =
+        submission_.cluster.instance.is_unlisted && instance != kGenericInstance &&
+        std::ranges::none_of(types, [&](const std::string& type) { return type.starts_with(family); });
+    if (std::ranges::count(types, instance) == 0 && !may_be_new) {
       const std::string nearest = nearest_word(instance, types);
       problems_.add("instance_type is {}, which SageMaker does not have for training; name one such as ml.{}",
                     instance, nearest.empty() ? "p5.48xlarge" : nearest);
@@ -227,12 +233,19 @@ class RequestBuilder {
 
   void add_time_limits() {
     constexpr int64_t kADay = 86400;
+    constexpr int64_t kLongestRun = 28 * kADay;
+    constexpr int64_t kUpstreamDefault = 1800;
     const int64_t limit = submission_.cluster.time_limit_seconds;
-    const int64_t seconds = keys_.integer(argument("max_run"), limit > 0 ? limit : kADay, 1, kMostSeconds);
+    int64_t seconds = keys_.integer(argument("max_run"), limit > 0 ? limit : kADay, 1, kMostSeconds);
+    // Upstream's own cluster file has it.
+    const std::string origin = keys_.where(argument("max_run"));
+    if (limit > 0 && seconds == kUpstreamDefault && origin.find("sm_jobs.yaml") != std::string::npos)
+      seconds = limit;
     request_["StoppingCondition"]["MaxRuntimeInSeconds"] = seconds;
-    if (keys_.has(argument("max_run")) && keys_.where(argument("max_run")).starts_with("built-in ")) {
-      warnings_.push_back(fmt::format("SageMaker stops this job after {} seconds; cluster.{} sets that",
-                                      seconds, argument("max_run")));
+    if (seconds > kLongestRun) {
+      warnings_.push_back(
+          fmt::format("the job may run for {}, and SageMaker allows 28 days unless your quota was raised",
+                      format_duration(static_cast<double>(seconds))));
     }
     if (!keys_.flag(argument("use_spot_instances"), false)) {
       if (keys_.has(argument("max_wait")))
@@ -325,8 +338,34 @@ class RequestBuilder {
     check_count(config("inputs"), request_["InputDataConfig"].size() - 1, 19);
   }
 
+  void check_needs_no_network() {
+    const auto reject = [&](const std::string& key, const char* mend) {
+      keys_.reject(argument("enable_network_isolation"), "cuts the job off from what {} names; {}", key,
+                   mend);
+    };
+    for (const char* key : {kSavesKey, "exp_manager.export_full_model.final_export_dir"}) {
+      if (is_in_bucket(submission_.configuration, key))
+        reject(key, "unset that, and SageMaker does the copying");
+    }
+    for (const std::string key :
+         {"model.data.train_dir", "model.data.val_dir", "model.peft.initial_adapter",
+          "exp_manager.resume_from_checkpoint", "model.hf_model_name_or_path", "model.data.tokenizer_name"}) {
+      std::string pointer = "/recipes/" + key;
+      std::ranges::replace(pointer, '.', '/');
+      const Json::json_pointer place(pointer);
+      const Json value =
+          submission_.configuration.contains(place) ? submission_.configuration[place] : Json();
+      const bool is_on_hub = (key.ends_with("_name") || key.ends_with("_path")) && value.is_string() &&
+                             value.get<std::string>().find('/') != std::string::npos &&
+                             named_path(key).empty();
+      if (is_on_hub || json_text(value).find("s3://") != std::string::npos)
+        reject(key, "bring that in as a channel");
+    }
+  }
+
   void add_network() {
     copy_flag("enable_network_isolation", "/EnableNetworkIsolation");
+    if (keys_.flag(argument("enable_network_isolation"), false)) check_needs_no_network();
     copy_flag("encrypt_inter_container_traffic", "/EnableInterContainerTrafficEncryption");
     if (!keys_.has(argument("subnets")) && !keys_.has(argument("security_group_ids"))) return;
     for (const auto& [name, field, most] :
@@ -351,9 +390,6 @@ class RequestBuilder {
     for (const std::string& name : submission_.secret_names) {
       if (!fits(name, kVariable)) problems_.add("SageMaker takes no variable named {:.100}", name);
     }
-    warnings_.push_back(fmt::format(
-        "{} will be in the job's environment, which anyone who may call DescribeTrainingJob can read",
-        fmt::join(submission_.secret_names, ", ")));
   }
 
   // As the SDK, it takes a map or a list of {Key, Value}.

@@ -15,6 +15,7 @@
 #include "launch/client.h"
 #include "launch/shared_folder.h"
 #include "launch/slurm_scripts.h"
+#include "recipe/node_type.h"
 
 namespace braise {
 namespace {
@@ -212,7 +213,9 @@ class SlurmBackend : public Backend {
     if (checked_settings(submission).asks_for_gpus() || !wants_gpus) return;
     const std::string partition = partition_of(submission.cluster);
     const ClientResult gres =
-        find_program("sinfo") ? list_gres(partition) : ClientResult{1, "", "sinfo is not on PATH"};
+        !dry_run && find_program("sinfo")
+            ? list_gres(partition)
+            : ClientResult{1, "", dry_run ? "a dry run does not ask" : "sinfo is not on PATH"};
     if (gres.status == 0) {
       facts["gpu_gres"] = has_gpu_gres(gres.output, !partition.empty());
     } else {

@@ -1,5 +1,7 @@
 #include "launch/slurm_scripts.h"
 
+#include <set>
+
 #include "agent/node.h"
 #include "base/strings.h"
 #include "launch/client.h"
@@ -77,6 +79,9 @@ std::string make_output_folders(const Submission& submission, const SlurmSetting
 
 std::string srun_line(const Submission& submission, const SlurmSettings& slurm) {
   std::vector<std::string> words = {"srun", "--ntasks-per-node=1", "--kill-on-bad-exit=1", "--export=ALL"};
+  // A site's default may bind the node's one task, and all its ranks with it, to a single core.
+  const auto binds = [](const std::string& word) { return word.starts_with("--cpu-bind"); };
+  if (std::ranges::none_of(slurm.srun_args, binds)) words.emplace_back("--cpu-bind=none");
   if (slurm.auto_resume.value_or(submission.facts.value("hyperpod", false)))
     words.emplace_back("--auto-resume=1");
   if (slurm.runtime == Runtime::kEnroot) {
@@ -130,6 +135,19 @@ rm -f "$folder/{1}" "$folder/{2}"
 )sh",
                         shell_word(submission.folder), kOutcomeFile, kExitStatusFile,
                         make_output_folders(submission, slurm));
+  if (submission.nodes > 1) {
+    script += fmt::format(
+        "\n# The nodes know each other by this.\nexport {0}=${{{0}:-$(od -An -N16 -tx1 /dev/urandom | tr -d "
+        "' \\n')}}\n",
+        kJobSecretVariable);
+  }
+  if (slurm.runtime == Runtime::kEnroot && submission.accelerators > 0 &&
+      submission.cluster.instance.chip != Chip::kTrainium) {
+    script +=
+        "\n# Without these, enroot gives an ordinary image no GPU driver.\n"
+        "export NVIDIA_VISIBLE_DEVICES=${NVIDIA_VISIBLE_DEVICES:-all}\n"
+        "export NVIDIA_DRIVER_CAPABILITIES=${NVIDIA_DRIVER_CAPABILITIES:-compute,utility}\n";
+  }
   if (requeues) script += requeue_lines();
   script += fmt::format(R"sh(
 # USR1 warns of the time limit, and srun passes it on. At a TERM the tasks have had their own, and are saving.
@@ -206,8 +224,9 @@ done
 for variable in "${{!SLURM_@}}"; do options+=(--env "$variable"); done
 )sh",
                         submission.id);
-  for (const std::string& name : submission.secret_names)
-    script += fmt::format("options+=(--env {})\n", name);
+  std::set<std::string> secrets(submission.secret_names.begin(), submission.secret_names.end());
+  if (submission.nodes > 1) secrets.insert(kJobSecretVariable);
+  for (const std::string& name : secrets) script += fmt::format("options+=(--env {})\n", name);
   if (submission.accelerators > 0 && submission.cluster.instance.chip != Chip::kTrainium) {
     script +=
         "gpus=${SLURM_STEP_GPUS:+\\\"device=$SLURM_STEP_GPUS\\\"}\noptions+=(--gpus \"${gpus:-all}\")\n";

@@ -12,8 +12,6 @@ namespace braise {
 inline constexpr const char* kExitStatusFile = "exit-status";
 inline constexpr const char* kCancelledFile = "cancelled";
 
-inline constexpr const char* kHyperPodFolder = "/opt/sagemaker_cluster";
-
 // The batch script first, and then those that its step runs on each node.
 std::vector<LaunchFile> slurm_scripts(const Submission& submission, const SlurmSettings& slurm);
 

@@ -162,7 +162,9 @@ SlurmSettings read_slurm_settings(const Submission& submission, Problems& proble
     slurm.mounts = read_mounts(keys, submission);
     check_mounts(slurm, problems);
   }
-  slurm.job_name = keys.text("job_name_prefix") + submission.name;
+  const Json prefix = cluster.settings.value("job_name_prefix", Json());
+  const bool is_upstreams = prefix.is_null() && cluster.instance.name != kGenericInstance;
+  slurm.job_name = keys.text("job_name_prefix", is_upstreams ? "sagemaker-" : "") + submission.name;
   if (has_control_character(slurm.job_name + cluster.dependency + image) || image.starts_with('-'))
     problems.add(
         "cluster.job_name_prefix, run.dependency and container cannot hold a control character, nor "

@@ -58,7 +58,8 @@ Submission read_fields(const Json& json, const std::string& origin) {
   if (kind == kKinds.end()) refuse("{} has the unknown kind {}", origin, json_text(json["kind"]));
   submission.kind = static_cast<ClusterWorkload::Kind>(kind - kKinds.begin());
   const std::string instance = json.at("instance_type");
-  submission.cluster.instance = find_instance(instance).value_or(Instance{.name = instance});
+  submission.cluster.instance =
+      find_instance(instance).value_or(Instance{.name = instance, .is_unlisted = true});
   for (const Json& path : json.at("paths"))
     submission.paths.push_back({path.at("key"), path.at("path"), path.at("output")});
   for (const Json& word : json.at("arguments")) {

@@ -2,7 +2,8 @@
 
 #include <unistd.h>
 
-#include "agent/folders.h"
+#include "agent/node.h"
+#include "agent/run_folder.h"
 #include "base/process.h"
 #include "base/strings.h"
 #include "base/terminal.h"
@@ -123,7 +124,13 @@ void warn_of_needs(const std::vector<Need>& needs) {
 
 }  // namespace
 
-Submission make_submission(const LoadedJob& loaded, const SubmitOptions& options) {
+Submission make_submission(LoadedJob& loaded, const SubmitOptions& options) {
+  // Slurm's script draws its own, so that files which are submitted by hand have one too.
+  if (!options.dry_run && loaded.workload.nodes > 1 && loaded.workload.cluster.type != "slurm" &&
+      loaded.workload.kind == ClusterWorkload::Kind::kRecipe) {
+    loaded.secrets[kJobSecretVariable] = random_hex();
+    loaded.workload.secret_names.emplace_back(kJobSecretVariable);
+  }
   Submission submission{loaded.workload};
   give_identity(submission.id, submission.created);
   submission.braise_version = kVersion;
@@ -142,9 +149,9 @@ Submission make_submission(const LoadedJob& loaded, const SubmitOptions& options
     problems.add(
         "--fresh moves aside what Braise's engine wrote, and this job runs other code; leave it out");
   check_variables(submission, problems);
-  if (submission.cluster.type == "sm_jobs") check_sagemaker_secrets(loaded.secrets, problems);
-  const auto backend = make_backend(submission.cluster.type);
   std::vector<std::string> warnings;
+  if (submission.cluster.type == "sm_jobs") check_sagemaker_secrets(loaded.secrets, problems, warnings);
+  const auto backend = make_backend(submission.cluster.type);
   backend->check(submission, problems, warnings);
   for (const Need& need : submission.needs) {
     if (!options.dry_run) problems.add("{}", need.message);

@@ -16,7 +16,7 @@ struct SubmitOptions {
 
 // Gives the workload an id and a folder, and has its back end check it and inspect the cluster. Refuses with
 // all the mistakes at once; a dry run only warns of its `needs`. Writes nothing.
-Submission make_submission(const LoadedJob& loaded, const SubmitOptions& options);
+Submission make_submission(LoadedJob& loaded, const SubmitOptions& options);
 
 // Writes node_files() and the back end's own to Submission::folder, and lists them.
 std::vector<fs::path> write_submission(const Submission& submission);

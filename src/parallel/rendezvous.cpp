@@ -16,6 +16,7 @@
 
 #include "base/activity.h"
 #include "base/error.h"
+#include "base/hash.h"
 #include "base/process.h"
 
 namespace braise {
@@ -120,7 +121,10 @@ Rendezvous::Rendezvous(const LaunchEnvironment& launch) : connection_(std::make_
                              ? c10d::ProcessGroupGloo::createDeviceForHostname(address_towards(launch))
                              : c10d::ProcessGroupGloo::createDeviceForInterface(interface);
   connection_->store = c10::make_intrusive<c10d::TCPStore>(launch.master_address, options);
-  connection_->attempt = environment_variable("TORCHELASTIC_RESTART_COUNT");
+  // Another user of a node can reach the store, but needs the job's secret to name the keys that ranks meet
+  // by.
+  connection_->attempt = environment_variable("TORCHELASTIC_RESTART_COUNT") + "/" +
+                         hash_hex(environment_variable("BRAISE_JOB_SECRET"));
 }
 
 Rendezvous::~Rendezvous() = default;

@@ -18,6 +18,7 @@ constexpr double kLoopbackBytesPerSecond = 2e9;
 
 // NVLink or NeuronLink, one way.
 double nominal_link(std::string_view accelerator) {
+  if (accelerator == "B200" || accelerator == "B300") return 900e9;
   if (accelerator == "H100" || accelerator == "H200") return 450e9;
   if (accelerator == "A100") return 300e9;
   return accelerator.starts_with("Trainium") ? 192e9 : kPciBytesPerSecond;
@@ -45,13 +46,10 @@ Machine cpu_machine(double memory_bytes, int64_t cores, int64_t ranks) {
 }
 
 Machine gpu_machine(const std::string& name, double memory_bytes) {
-  Machine machine{.accelerated = true, .link_within_node = kLinkEfficiency * kPciBytesPerSecond};
-  for (const Instance& instance : accelerated_instances()) {
-    const bool same_chip =
-        fmt::format("{} ", name).find(fmt::format("{} ", instance.accelerator)) != std::string::npos ||
-        name.find(fmt::format("{}-", instance.accelerator)) != std::string::npos;
-    if (same_chip) machine = machine_of(instance);
-  }
+  const std::optional<Instance> known = find_gpu(name);
+  Machine machine =
+      known ? machine_of(*known)
+            : Machine{.accelerated = true, .link_within_node = kLinkEfficiency * kPciBytesPerSecond};
   machine.name = fmt::format("this machine ({})", name);
   machine.memory_bytes = memory_bytes;
   return machine;

@@ -15,8 +15,8 @@ file(CONFIGURE OUTPUT built_in_files.inc CONTENT "@built_in_files@" @ONLY)
 braise_library(recipe PCH core
   SOURCES buckets.cpp catalog.cpp cluster_spec.cpp corpora_spec.cpp defaults.cpp dialect.cpp dialect_keys.cpp
     expert_spec.cpp interpolation.cpp key_reference.cpp key_table.cpp keys.cpp lora_spec.cpp
-    megatron_dialect.cpp model_spec.cpp neuron_recipe.cpp neuron_workload.cpp node.cpp overrides.cpp
-    parallel_spec.cpp recipe.cpp sagemaker_defaults.cpp scalars.cpp secrets.cpp settings.cpp surroundings.cpp
+    megatron_dialect.cpp model_spec.cpp neuron_recipe.cpp neuron_workload.cpp node.cpp node_type.cpp open_choices.cpp
+    overrides.cpp parallel_spec.cpp precedence.cpp recipe.cpp sagemaker_defaults.cpp scalars.cpp secrets.cpp settings.cpp surroundings.cpp
     to_job.cpp to_workload.cpp trainium_dialect.cpp unsupported.cpp value_parser.cpp vision_spec.cpp yaml.cpp
   USES braise_job braise_formats yaml-cpp::yaml-cpp)
 target_include_directories(braise_recipe PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

@@ -2,26 +2,23 @@
 
 #include <algorithm>
 
+#include "recipe/open_choices.h"
+
 namespace braise {
 namespace {
 
 constexpr const char* kBalancingKey = "model.moe_load_balancing";
 constexpr const char* kAuxKey = "model.moe_aux_loss_coeff";
 
-Balancing read_balancing(Settings& settings, const Job& job) {
+Balancing read_balancing(Settings& settings) {
+  // Sinkhorn would overrule a trained router, whose own choices are what the export makes.
+  if (!settings.has(kBalancingKey))
+    return wants_weights(settings) ? Balancing::kAuxLoss : Balancing::kSinkhorn;
   const std::string name = settings.text(kBalancingKey);
   if (name == "aux_loss") return Balancing::kAuxLoss;
   if (name == "none") return Balancing::kNone;
-  const bool is_trained_already = !job.model.source.empty() && settings.value("model.do_finetune") != false;
-  if (name == "balanced") {
+  if (name == "balanced")
     settings.warn(kBalancingKey, "is balanced, whose rule AWS has not published; Braise uses sinkhorn");
-  } else if (!settings.has(kBalancingKey) && is_trained_already) {
-    settings.warn(
-        kBalancingKey,
-        "is not set, so Sinkhorn will overrule the trained router during training; {}=aux_loss keeps "
-        "its choices",
-        kBalancingKey);
-  }
   return Balancing::kSinkhorn;
 }
 
@@ -48,7 +45,7 @@ RouterSpec read_router(Settings& settings, const Job& job) {
     settings.warn("model.moe", "is not used: a {} model always has experts", model.family);
   }
   if (job.lora) check_adapters(settings, *job.lora);
-  RouterSpec router{.balancing = read_balancing(settings, job),
+  RouterSpec router{.balancing = read_balancing(settings),
                     .z_loss_coeff = settings.number("model.moe_z_loss_coeff")};
   if (router.balancing == Balancing::kAuxLoss) {
     router.aux_loss_coeff = settings.number(kAuxKey);

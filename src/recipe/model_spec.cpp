@@ -6,6 +6,7 @@
 #include "formats/model_folder.h"
 #include "job/family.h"
 #include "recipe/lora_spec.h"
+#include "recipe/open_choices.h"
 #include "recipe/secrets.h"
 #include "recipe/vision_spec.h"
 
@@ -16,6 +17,8 @@ constexpr const char* kFamilyKey = "model.model_type";
 constexpr const char* kPositionsKey = "model.max_position_embeddings";
 constexpr const char* kRowKey = "model.max_context_width";
 constexpr int64_t kByteTokens = 259;
+// Any smaller vocabulary may be the ids of `bytes`, padded.
+constexpr int64_t kSmallestRealVocabulary = 1024;
 
 struct Dimension {
   const char* key;
@@ -34,9 +37,10 @@ constexpr Dimension kDimensions[] = {{"model.num_hidden_layers", &Architecture::
 std::string access_token(const Settings& settings) {
   // One of upstream's recipes spells "no token" as None, and a recipe that `config` printed has the mask.
   std::string token = settings.text("model.hf_access_token");
-  if (!token.empty() && token != "None" && token != kMask) return token;
+  if (!token.empty() && token != "None" && token != kMask && !is_secrets_manager_arn(token)) return token;
   const Node* variable = settings.has("env_vars") ? settings.node("env_vars")->child("HF_TOKEN") : nullptr;
-  return variable != nullptr && variable->is_text() && variable->text() != kMask ? variable->text() : "";
+  token = variable != nullptr && variable->is_text() ? variable->text() : "";
+  return token == kMask || is_secrets_manager_arn(token) ? "" : token;
 }
 
 std::string expand_home(const std::string& name) {
@@ -78,9 +82,9 @@ std::optional<std::string> find_tokenizer(Settings& settings, const ModelSource&
     return std::nullopt;
   }
   if (!model_folder.empty()) return fs::exists(model_folder / "tokenizer.json") ? model_folder.string() : "";
-  // A vocabulary too small for bytes can only be meant for rows that are already tokenized.
-  return settings.has("model.vocab_size") && settings.integer("model.vocab_size") < kByteTokens ? ""
-                                                                                                : "bytes";
+  // Any other vocabulary is some tokenizer's. Without that one, the rows must come tokenized.
+  const int64_t size = settings.has("model.vocab_size") ? settings.integer("model.vocab_size") : kByteTokens;
+  return size >= kByteTokens && size < kSmallestRealVocabulary ? "bytes" : "";
 }
 
 void apply_rope_scaling(Settings& settings, Architecture& model) {
@@ -273,11 +277,6 @@ void check_size_is_given(Settings& settings, const Architecture& usual) {
   }
 }
 
-bool wants_weights(const Settings& settings) {
-  if (settings.has("model.do_finetune")) return settings.flag("model.do_finetune");
-  return settings.has(kModelKey) || settings.is_wrong(kModelKey);
-}
-
 void check_starting_point(Settings& settings) {
   if (settings.inputs_may_be_unnamed && wants_weights(settings)) return;
   if (wants_weights(settings) && !settings.has(kModelKey)) {
@@ -343,13 +342,13 @@ std::optional<Architecture> read_base(Settings& settings, const ModelSource& sou
   return base;
 }
 
-// Settles max_positions, and with learned positions a row length that the recipe leaves unset.
+// Settles max_positions, and holds a row length that the recipe leaves unset within it.
 void fit_positions(Settings& settings, bool keeps_weights, Job& job) {
   Architecture& model = job.model.architecture;
   int64_t& row_length = job.data.row_length;
   if (model.learned_positions && settings.has(kPositionsKey))
     model.max_positions = settings.integer(kPositionsKey);
-  if (model.learned_positions && model.max_positions > 0 && !settings.has(kRowKey)) {
+  if ((model.learned_positions || keeps_weights) && model.max_positions > 0 && !settings.has(kRowKey)) {
     row_length = std::min(row_length, model.max_positions);
   }
   if (row_length <= model.max_positions) return;

@@ -188,9 +188,6 @@ Json neuron_recipe(Settings& settings, const std::string& output_dir) {
   reject_unread_keys(settings, read);
   if (settings.has("model.do_finetune") && settings.flag("model.do_finetune") && !settings.has(kResumeKey)) {
     settings.reject(kResumeKey, "is not set; name the model's weights, converted to a Neuron checkpoint");
-  } else if (settings.flag("model.weight_init_only") && !settings.has(kResumeKey)) {
-    settings.warn("model.weight_init_only", "is true, but {} is not set, so the weights start at random",
-                  kResumeKey);
   }
   recipe["exp_manager"]["exp_dir"] = output_dir;
   recipe["exp_manager"]["checkpoint_callback_params"]["model_parallel_size"] =

@@ -6,7 +6,10 @@
 #include "recipe/interpolation.h"
 #include "recipe/keys.h"
 #include "recipe/neuron_workload.h"
+#include "recipe/node_type.h"
+#include "recipe/open_choices.h"
 #include "recipe/overrides.h"
+#include "recipe/precedence.h"
 #include "recipe/sagemaker_defaults.h"
 #include "recipe/surroundings.h"
 #include "recipe/to_job.h"
@@ -66,21 +69,24 @@ class Composition {
     return tree;
   }
 
+  void settle(const Node& resolved_so_far, std::vector<std::string>& notes) {
+    apply_precedence(tree_, resolved_so_far, notes);
+  }
+
   // The run's name and folders are filled in first, so that interpolations see their defaults. Upstream's
   // "${recipes.exp_manager.exp_dir}/checkpoints/" would otherwise become "None/checkpoints/".
-  Node resolved_with_defaults(const Node& plain) {
+  void fill_defaults(const Node& plain) {
     const auto fill = [&](const std::string& path, const Node& value) {
       if (is_unset(plain.find(path))) put(tree_, path, value);
     };
     const std::string origin = "the default";
     fill("base_results_dir", {.scalar = default_value(*find_key("base_results_dir")), .origin = origin});
-    if (is_script()) return resolved(problems);
+    if (is_script()) return;
     if (dialect_of(plain) == Dialect::kTrainium)
       fill("recipes.run.instance_type", {.scalar = "trn1.32xlarge", .origin = origin});
     fill("recipes.run.name", {.scalar = recipe_stem(), .origin = "the recipe's file name", .resolved = true});
     fill("recipes.exp_manager.exp_dir",
          {.scalar = "${base_results_dir}/${oc.select:recipes.run.name}", .origin = origin});
-    return resolved(problems);
   }
 
  private:
@@ -177,12 +183,16 @@ void with_secrets_masked(std::vector<std::string>& warnings, const std::function
 }
 
 // Notes the folder that each name stands for. What cannot be had here is left to the nodes, if they may have
-// it.
-ModelSource watch_source(const ModelSource& source, Settings& settings, ClusterWorkload& workload) {
-  const auto fetch = [&](const char* key, const std::string& name, const std::function<std::string()>& find) {
+// it. So is a bucket, under `spares_buckets`.
+ModelSource watch_source(const ModelSource& source, bool spares_buckets, Settings& settings,
+                         ClusterWorkload& workload) {
+  const auto fetch = [&, spares_buckets](const char* key, const std::string& name,
+                                         const std::function<std::string()>& find) {
     std::error_code unreadable;
-    const bool is_folder = fs::exists(name, unreadable);
+    const bool is_spared = spares_buckets && is_copy_of_s3(name);
+    const bool is_folder = !is_spared && fs::exists(name, unreadable);
     try {
+      if (is_spared) fail("a dry run does not read {}", s3_address_of_copy(name));
       std::string folder = find();
       if (!is_folder && !settings.paths_may_be_elsewhere) workload.model_folders[name] = folder;
       return folder;
@@ -223,6 +233,15 @@ bool is_for_neuron(const Node& tree) {
   return expected_cluster_type(tree, "local") != "local" && instance && instance->chip == Chip::kTrainium;
 }
 
+void require_neuron_weights(const Settings& settings, ClusterWorkload& workload) {
+  const char* key = "exp_manager.resume_from_checkpoint";
+  if (!settings.flag("model.weight_init_only") || settings.has(key)) return;
+  workload.needs.push_back(
+      {key, fmt::format("{} is not set, so this fine-tuning has no weights; name them, "
+                        "converted to a Neuron checkpoint, or set model.weight_init_only=false",
+                        key)});
+}
+
 void load_tree(Composition& composition, const Node& tree, const ModelSource& source, Purpose purpose,
                LoadedJob& loaded) {
   Node local = tree;
@@ -246,10 +265,19 @@ void load_tree(Composition& composition, const Node& tree, const ModelSource& so
       refuse(
           "on Trainium the Neuron trainer reads the data; use cluster=local to see what Braise makes of it");
     read_neuron_workload(settings, composition.secrets, loaded);
+    require_neuron_weights(settings, workload);
   } else {
     read_paths(settings, workload);
+    const bool is_offline = purpose == Purpose::kDryRun && type != "local";
+    const char* adapter_key = "model.peft.initial_adapter";
+    if (is_offline && is_copy_of_s3(settings.text(adapter_key))) {
+      settings.leave_unchecked(adapter_key,
+                               "a dry run does not read " + s3_address_of_copy(settings.text(adapter_key)));
+      settings.replace(adapter_key, nullptr);
+    }
     const ModelSource fetching = also_fetching_adapter(source, settings);
-    loaded.job = to_job(settings, watch_source(fetching, settings, workload));
+    loaded.job = to_job(settings, watch_source(fetching, is_offline, settings, workload));
+    loaded.choices = read_choices(settings, loaded.job);
     record_buckets(loaded.job, buckets);
     list_checked_inputs(settings, workload);
     describe_job(settings, loaded);
@@ -305,9 +333,15 @@ LoadedJob load_job(const std::vector<std::string>& arguments, const ModelSource&
       composition.problems.add("name a recipe: a YAML file, or one that `braise recipes` lists");
       return;
     }
-    Node tree = composition.resolved_with_defaults(plain);
+    composition.fill_defaults(plain);
+    Problems also_found_below;
+    const Node filled = composition.resolved(also_found_below);
+    // The Neuron trainer takes upstream's files as they are.
+    if (!composition.is_script() && !is_for_neuron(filled)) composition.settle(filled, loaded.warnings);
+    Node tree = composition.resolved(composition.problems);
     loaded.configuration = composition.secrets.masked_json(found_again_below.empty() ? plain : tree);
     const bool on_cluster = expected_cluster_type(tree, "local") != "local";
+    settle_node_type(tree);
     if (on_cluster || (purpose == Purpose::kPlan && is_written_for_instances(tree))) settle_devices(tree);
     if (on_cluster) {
       Node with_placeholders = tree;
@@ -324,7 +358,8 @@ ClusterWorkload load_cluster(const std::vector<std::string>& arguments) {
   with_secrets_masked(loaded.warnings, [&](Composition& composition) {
     composition.compose(arguments, /*needs_recipe=*/false);
     composition.prepare_for_launch(loaded.warnings);
-    const Node tree = composition.resolved(composition.problems);
+    Node tree = composition.resolved(composition.problems);
+    settle_node_type(tree);
     Settings settings(tree, composition.problems, loaded.warnings);
     read_cluster(settings, composition.secrets, loaded);
   });
@@ -340,6 +375,7 @@ LoadedJob load_frozen_job(const Json& configuration, const ModelSource& source) 
   translate_dialect(settings);
   loaded.results_dir = absolute_path(settings.text("base_results_dir"));
   loaded.job = to_job(settings, also_fetching_adapter(source, settings));
+  loaded.choices = read_choices(settings, loaded.job);
   record_buckets(loaded.job, buckets);
   problems.refuse_if_any();
   return loaded;

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "base/json.h"
-#include "job/job.h"
+#include "job/choices.h"
 #include "recipe/workload.h"
 
 namespace braise {
@@ -23,6 +23,7 @@ struct ModelSource {
 struct LoadedJob {
   // All but model.assets_dir, the tokenizer's ids in model.config, and what preparing the data adds.
   Job job;
+  OpenChoices choices;
   Json configuration;                 // As compose_configuration() gives it.
   std::vector<std::string> warnings;  // For the user to read before the run starts.
   std::string results_dir;            // base_results_dir, absolute.
@@ -61,8 +62,8 @@ Json compose_configuration(const std::vector<std::string>& arguments,
 LoadedJob load_job(const std::vector<std::string>& arguments, const ModelSource& source,
                    Purpose purpose = Purpose::kWorkHere);
 
-// On a node: the job of a ClusterWorkload::configuration. Only `job`, `configuration` and `results_dir` are
-// filled.
+// On a node: the job of a ClusterWorkload::configuration. Only `job`, `choices`, `configuration` and
+// `results_dir` are filled.
 LoadedJob load_frozen_job(const Json& configuration, const ModelSource& source);
 
 // Only what says where a job would run. No recipe need be named.

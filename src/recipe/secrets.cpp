@@ -29,7 +29,33 @@ bool is_secret_key(const std::string& parent, const std::string& key) {
          (parent == "git" && !nearest_word(key, {"token"}).empty());
 }
 
-// The "user:password" of each URL, as views of `text`. A password may hold @ and /, so it ends at the last @.
+// What follows these is all that is needed to post to a chat.
+constexpr std::string_view kWebhookPaths[] = {"hooks.slack.com/", "/api/webhooks/", ".webhook.office.com/",
+                                              "/webhook/", "/webhooks/"};
+
+// Of a URL without its scheme and credentials, in order.
+void add_secret_parts(std::string_view url, std::vector<std::string_view>& found) {
+  url = url.substr(0, url.find_first_of("\"'"));
+  const size_t query = std::min(url.find('?'), url.size());
+  for (const std::string_view path : kWebhookPaths) {
+    const size_t at = url.substr(0, query).find(path);
+    if (at != std::string_view::npos && at + path.size() < url.size())
+      return found.push_back(url.substr(at + path.size()));
+  }
+  for (size_t at = query; at < url.size();) {
+    const size_t end = std::min(url.find('&', at + 1), url.size());
+    const std::string_view parameter = url.substr(at + 1, end - at - 1);
+    const size_t equals = std::min(parameter.find('='), parameter.size());
+    const std::string name = lower_case(parameter.substr(0, equals));
+    if (equals + 1 < parameter.size() &&
+        (is_secret_variable(name) || name == "sig" || name.ends_with("signature")))
+      found.push_back(parameter.substr(equals + 1));
+    at = end;
+  }
+}
+
+// The secrets of each URL, as views of `text`: its "user:password", a webhook's path, and tokens in its
+// query. A password may hold @ and /, so it ends at the last @.
 std::vector<std::string_view> url_credentials(std::string_view text) {
   std::vector<std::string_view> found;
   for (size_t at = text.find("://"); at != std::string_view::npos; at = text.find("://", at)) {
@@ -40,7 +66,9 @@ std::vector<std::string_view> url_credentials(std::string_view text) {
     const std::string_view host = rest.substr(0, rest.find('/'));
     const bool is_in_path =
         host.find_first_of(":@") == std::string_view::npos && host.find('.') != std::string_view::npos;
-    if (end != std::string_view::npos && end > 0 && !is_in_path) found.push_back(rest.substr(0, end));
+    const bool has_password = end != std::string_view::npos && end > 0 && !is_in_path;
+    if (has_password) found.push_back(rest.substr(0, end));
+    add_secret_parts(has_password ? rest.substr(end) : rest, found);
     at += rest.size();
   }
   return found;
@@ -72,8 +100,14 @@ void mark(Node& node, bool secret) {
 bool is_secret_variable(std::string_view name) {
   if (name == "PWD" || name == "OLDPWD") return false;  // The shell's working directories.
   return std::ranges::any_of(words_of(name), [](const std::string& word) {
-    return is_secret_word(word) || word == "key" || word == "pass" || word == "pat" || word == "auth";
+    return is_secret_word(word) || word == "key" || word == "pass" || word == "pat" || word == "auth" ||
+           word == "webhook";
   });
+}
+
+bool is_secrets_manager_arn(std::string_view value) {
+  const std::vector<std::string> fields = split(value, ':');
+  return fields.size() >= 7 && fields[0] == "arn" && fields[2] == "secretsmanager";
 }
 
 void mark_secrets(Node& root) {

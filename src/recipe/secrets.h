@@ -12,6 +12,9 @@ inline constexpr std::string_view kMask = "********";
 // Whether an environment variable of this name is likely to hold a secret.
 bool is_secret_variable(std::string_view name);
 
+// Such a value only says where a secret is. The nodes fetch that with the job's own role.
+bool is_secrets_manager_arn(std::string_view value);
+
 // Sets `secret` on the values of secret keys, before they are resolved.
 void mark_secrets(Node& root);
 

@@ -12,6 +12,7 @@
 #include "recipe/dialect.h"
 #include "recipe/expert_spec.h"
 #include "recipe/model_spec.h"
+#include "recipe/open_choices.h"
 #include "recipe/parallel_spec.h"
 #include "recipe/unsupported.h"
 
@@ -21,8 +22,6 @@ namespace {
 constexpr double kEpochsWithoutLimit = 3;
 constexpr int64_t kMostRowsInAStep = 2'000'000'000;
 constexpr size_t kLongestRunName = 128;
-// Any smaller vocabulary may be the 259 ids of `bytes`, padded.
-constexpr int64_t kSmallestRealVocabulary = 1024;
 
 // For two names of one setting: the one to read. Refuses to let either overrule the other in silence.
 const char* pick_alias(Settings& settings, const char* key, const char* alias, bool agree) {
@@ -61,7 +60,8 @@ void read_length(Settings& settings, Job& job) {
   }
   job.max_epochs =
       settings.has("trainer.max_epochs") ? std::max(0.0, settings.number("trainer.max_epochs")) : 0;
-  const bool by_epochs = job.max_epochs > 0 && !settings.has("trainer.max_steps");
+  const bool tunes = wants_weights(settings) && !job.data.synthetic;
+  const bool by_epochs = (job.max_epochs > 0 || tunes) && !settings.has("trainer.max_steps");
   job.max_steps = by_epochs ? 0 : std::max<int64_t>(0, settings.integer("trainer.max_steps"));
   if (job.max_steps == 0 && job.max_epochs == 0) job.max_epochs = kEpochsWithoutLimit;
 }
@@ -103,6 +103,12 @@ DataSpec read_data(Settings& settings) {
                 .images_per_row = settings.integer("model.data.images_per_row"),
                 .skip_bad_records = settings.flag("model.data.skip_bad_records")};
   data.template_pairs = settings.flag("model.data.template_pairs");
+  const Node* separator = settings.node("model.data.pair_separator");  // An empty one counts too.
+  data.pair_separator = separator != nullptr && separator->is_text() ? separator->text() : "\n\n";
+  data.truncate = settings.has("model.data.truncate") ? settings.flag("model.data.truncate")
+                                                      : settings.has("model.max_context_width");
+  data.allow_empty_answers = settings.flag("model.data.allow_empty_answers");
+  data.read_test_files = settings.flag("model.data.read_test_files");
   if (settings.has("model.data.max_records")) data.max_records = settings.integer("model.data.max_records");
   if (settings.text("model.data.dataset_type") == "synthetic") {
     if (settings.has("model.data.use_synthetic_data") && !data.synthetic) {
@@ -145,8 +151,10 @@ BatchSpec read_batch(Settings& settings, const ParallelSpec& layout) {
     return {};
   }
   const int64_t derived = micro_rows * passes * ranks;
-  if (!settings.has("model.global_batch_size")) return {micro_rows, derived};
-  const int64_t global_rows = settings.integer("model.global_batch_size");
+  const bool is_given = settings.has("model.global_batch_size");
+  if (!is_given && counts_batch_by_rank(settings)) return {micro_rows, derived};
+  const int64_t global_rows =
+      settings.integer(is_given ? "model.global_batch_size" : "model.max_global_batch_size");
   if (passes > 1 && derived != global_rows) {
     settings.reject(passes_key,
                     "makes steps of {} rows, but model.global_batch_size is {}; set one of the two to null",
@@ -198,7 +206,7 @@ Schedule read_schedule(Settings& settings, int64_t max_steps) {
                   "is {}, and each step moves a weight by about that much. Is a minus missing, as in 3e-4?",
                   schedule.peak);
   }
-  if (max_steps > 0 && schedule.warmup_steps > max_steps) {
+  if (settings.has(warmup_key) && max_steps > 0 && schedule.warmup_steps > max_steps) {
     settings.warn(warmup_key, "is {}, so this run of {} steps ends before the rate reaches model.optim.lr",
                   schedule.warmup_steps, max_steps);
   }
@@ -295,19 +303,6 @@ void count_validation_in_global_batches(Job& job) {
   const int64_t rows_at_once = job.validation.micro_rows * std::max<int64_t>(1, job.parallel.data());
   job.validation.max_batches =
       std::llround(std::ceil(std::min(rows, kMoreThanAnyData) / static_cast<double>(rows_at_once)));
-}
-
-void warn_of_forgotten_tokenizer(Settings& settings, const Job& job) {
-  const char* key = "model.data.tokenizer_name";
-  if (job.data.tokenizer != "bytes" || settings.has(key) || job.data.train.empty() ||
-      job.model.architecture.vocab < kSmallestRealVocabulary) {
-    return;
-  }
-  settings.warn(
-      key,
-      "is not set, so any text is read as bytes, which use 259 of the model's {} ids, and a model of "
-      "tokenized rows is exported without a tokenizer; name the one that the model is meant for",
-      job.model.architecture.vocab);
 }
 
 std::string folder_or(const Settings& settings, const char* key, const std::string& fallback) {
@@ -411,8 +406,8 @@ Job to_job(Settings& settings, const ModelSource& source) {
   Job job;
   job.name = read_run_name(settings, "run.name");
   job.seed = settings.integer("model.seed");
-  read_length(settings, job);
   job.data = read_data(settings);
+  read_length(settings, job);
   job.parallel = read_parallel(settings);
   job.batch = read_batch(settings, job.parallel);
   job.optimizer = read_optimizer(settings);
@@ -428,15 +423,10 @@ Job to_job(Settings& settings, const ModelSource& source) {
                   .check_disk_room = settings.flag("exp_manager.check_disk_room")};
   settings.model_is_known = read_model(settings, source, job);
   if (settings.model_is_known) {
-    // The vocabulary of model.model_config is some tokenizer's, which is not `bytes`.
-    if (settings.dialect() == Dialect::kTrainium && job.data.tokenizer == "bytes" &&
-        !settings.has("model.data.tokenizer_name"))
-      job.data.tokenizer.clear();
     read_megatron_vocabulary(settings, job);
     check_corpora(settings, job);
     check_parallel(settings, job);
     job.router = read_router(settings, job);
-    warn_of_forgotten_tokenizer(settings, job);
   }
   fetch_weights(settings, source, job);
   return job;

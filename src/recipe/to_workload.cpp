@@ -7,6 +7,7 @@
 #include "base/numbers.h"
 #include "base/strings.h"
 #include "recipe/buckets.h"
+#include "recipe/node_type.h"
 #include "recipe/parallel_spec.h"
 #include "recipe/surroundings.h"
 #include "recipe/to_job.h"
@@ -55,18 +56,6 @@ std::optional<int64_t> parse_time_limit(const std::string& text) {
     seconds += count * kUnits.at(unit++);
   }
   return seconds;
-}
-
-Instance read_instance(Settings& settings) {
-  const std::string name = settings.text("instance_type");
-  if (const auto instance = find_instance(name)) return *instance;
-  std::vector<std::string> names;
-  for (const Instance& instance : accelerated_instances()) names.push_back(instance.name);
-  const std::string nearest = nearest_word(name.starts_with("ml.") ? name.substr(3) : name, names);
-  settings.reject("instance_type",
-                  "is {}, which Braise does not know; {}for other hardware, set instance_type={}", name,
-                  nearest.empty() ? "" : fmt::format("did you mean {}? Or, ", nearest), kGenericInstance);
-  return {.name = std::string(kGenericInstance)};
 }
 
 bool reads_data(const Settings& settings) {
@@ -158,7 +147,7 @@ void check_degrees(Settings& settings, const ParallelSpec& layout) {
 int64_t check_instance(Settings& settings, const Job& job, const Instance& instance) {
   const int64_t devices = job.parallel.devices;
   if (job.compute.accelerator == Accelerator::kCpu || settings.is_wrong("instance_type")) return 0;
-  if (instance.name == kGenericInstance) return devices;
+  if (instance.is_unlisted && instance.bf16_tflops == 0) return devices;
   if (instance.chip == Chip::kTrainium) {
     if (settings.dialect() == Dialect::kTrainium) return instance.accelerators;  // It is only being planned.
     settings.reject("instance_type",
@@ -170,7 +159,7 @@ int64_t check_instance(Settings& settings, const Job& job, const Instance& insta
       settings.reject("trainer.accelerator", "is gpu, but {} has none; set another instance_type",
                       instance.name);
     return 0;
-  } else if (devices > instance.accelerators) {
+  } else if (!instance.is_unlisted && devices > instance.accelerators) {
     settings.reject("trainer.devices",
                     "is {}, but {} has {} GPUs; lower it and raise trainer.num_nodes, or set "
                     "another instance_type",
@@ -248,9 +237,10 @@ std::vector<std::string> read_commands(Settings& settings, const char* key, cons
   return commands;
 }
 
-int64_t default_tasks(const ClusterSpec& cluster) {
+int64_t default_tasks(const Settings& settings, const ClusterSpec& cluster) {
   constexpr int64_t kOnCpuInstances = 8;  // As upstream.
-  if (cluster.instance.name == kGenericInstance) return 1;
+  if (is_generic_by_default(settings) && cluster.type != "local") return kUsualGpusInANode;
+  if (cluster.instance.is_unlisted) return 1;
   return cluster.instance.chip == Chip::kNone ? kOnCpuInstances : cluster.instance.processes();
 }
 
@@ -263,30 +253,6 @@ bool nodes_share_our_files(const std::string& cluster_type) {
 bool is_turned_off(const Settings& settings, const std::string& key) {
   return !settings.flag(key) && settings.node(key) != nullptr &&
          settings.node(key)->origin.starts_with("override ");
-}
-
-bool is_written_for_instances(const Node& resolved_root) {
-  const Node* instance = resolved_root.child("instance_type");
-  const Node* nodes = resolved_root.find("recipes.trainer.num_nodes");
-  return !is_unset(resolved_root.find("recipes.run.instance_type")) ||
-         (instance != nullptr && instance->origin.starts_with("override ")) ||
-         (!is_unset(nodes) && parse_number<double>(python_text(nodes->scalar)) > 1);
-}
-
-void settle_devices(Node& resolved_root) {
-  Node* devices = resolved_root.find("recipes.trainer.devices");
-  if (devices == nullptr || lower_case(python_text(devices->scalar)) != "auto") return;
-  const Node* accelerator = resolved_root.find("recipes.trainer.accelerator");
-  if (accelerator != nullptr && lower_case(python_text(accelerator->scalar)) == "cpu") return;
-  const Node* name = resolved_root.child("instance_type");
-  const auto instance = find_instance(is_unset(name) ? "" : python_text(name->scalar));
-  if (!instance || instance->name == kGenericInstance) {
-    refuse(
-        "{}: trainer.devices is auto, but instance_type does not say how many GPUs a node has; give the "
-        "number",
-        devices->origin);
-  }
-  devices->scalar = std::max<int64_t>(1, instance->processes());
 }
 
 void read_cluster(Settings& settings, const Secrets& secrets, LoadedJob& loaded) {
@@ -305,7 +271,7 @@ void read_cluster(Settings& settings, const Secrets& secrets, LoadedJob& loaded)
                     cluster.container, cluster.type);
   }
   if (cluster.type == "local") {
-    cluster.instance.name = kGenericInstance;
+    cluster.instance = find_instance(kGenericInstance).value();
     return check_nothing_asks_for_a_cluster(settings);
   }
   cluster.instance = read_instance(settings);
@@ -388,13 +354,16 @@ void describe_job(Settings& settings, LoadedJob& loaded) {
       reads_data(settings) && !is_turned_off(settings, "exp_manager.export_full_model.save_last");
   if (settings.is_wrong(kModelKey) && settings.problems().empty()) check_degrees(settings, job.parallel);
   workload.accelerators = check_instance(settings, job, workload.cluster.instance);
-  const char* inherited = std::getenv("HF_TOKEN");
-  const bool names_hub_model =
-      settings.has(kModelKey) && std::ranges::count(workload.paths, kModelKey, &NamedPath::key) == 0;
-  if (const std::string token = settings.text("model.hf_access_token"); is_real_token(token)) {
+  // Only a token that the recipe names is sent. The shell's may open far more than this job needs.
+  if (const std::string token = settings.text("model.hf_access_token"); is_real_token(token))
     loaded.secrets["HF_TOKEN"] = token;
-  } else if (inherited != nullptr && *inherited != '\0' && names_hub_model) {
-    loaded.secrets.emplace("HF_TOKEN", inherited);
+  const Node* chosen = settings.node("instance_type");
+  if (workload.cluster.type == "sm_jobs" && workload.accelerators == 0 &&
+      workload.cluster.instance.chip == Chip::kGpu && chosen != nullptr &&
+      chosen->origin.starts_with("built-in ")) {
+    workload.needs.push_back({"instance_type", fmt::format("the job trains on a CPU, but would rent the GPUs "
+                                                           "of {}; set instance_type, as to ml.c6i.4xlarge",
+                                                           workload.cluster.instance.name)});
   }
   finish_workload(loaded);
 }
@@ -465,10 +434,14 @@ void read_script(Settings& settings, const Secrets& secrets, LoadedJob& loaded) 
   workload.run_dir = as_nodes_see(workload, settings.text("base_results_dir") + "/" + workload.name);
   workload.nodes = settings.integer("training_cfg.run.nodes");
   workload.tasks_per_node =
-      settings.has(tasks_key) ? settings.integer(tasks_key) : default_tasks(workload.cluster);
-  workload.accelerators = instance.chip == Chip::kGpu
-                              ? std::min(workload.tasks_per_node, instance.accelerators)
-                              : instance.accelerators;
+      settings.has(tasks_key) ? settings.integer(tasks_key) : default_tasks(settings, workload.cluster);
+  workload.accelerators = instance.accelerators;
+  if (instance.chip == Chip::kGpu) {
+    workload.accelerators = instance.is_unlisted ? workload.tasks_per_node
+                                                 : std::min(workload.tasks_per_node, instance.accelerators);
+  } else if (is_generic_by_default(settings)) {
+    workload.accelerators = std::min(workload.tasks_per_node, kUsualGpusInANode);
+  }
   if (workload.cluster.type == "local" && workload.nodes > 1) {
     settings.reject("training_cfg.run.nodes",
                     "is {}, but the cluster is this machine; set it to 1, or add cluster=slurm",

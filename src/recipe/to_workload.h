@@ -9,13 +9,6 @@ namespace braise {
 // By an override. A file's word is not enough to give up a run's results: some of upstream's have saving off.
 bool is_turned_off(const Settings& settings, const std::string& key);
 
-// Whether it names an instance or several nodes, so that a plan is not for this machine, whatever the
-// cluster.
-bool is_written_for_instances(const Node& resolved_root);
-
-// trainer.devices=auto counts this machine's GPUs, so on a cluster it gives way to the instance's number.
-void settle_devices(Node& resolved_root);
-
 // Fills the cluster, the variables and the secrets of `loaded`. Call it before the others.
 void read_cluster(Settings& settings, const Secrets& secrets, LoadedJob& loaded);
 

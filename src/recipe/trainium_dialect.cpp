@@ -65,9 +65,7 @@ void read_model_config(Settings& settings) {
 void translate_starting_point(Settings& settings) {
   if (!settings.flag("model.weight_init_only")) return;
   if (!settings.has(kResumeKey)) {
-    if (!settings.has(kModelKey) && !settings.flag("model.do_finetune"))
-      settings.warn("model.weight_init_only", "is true, but {} is not set, so the weights start at random",
-                    kResumeKey);
+    if (!settings.has(kModelKey)) settings.fall_back("model.do_finetune", true, "model.weight_init_only");
     return;
   }
   const fs::path folder = absolute_path(settings.text(kResumeKey));
@@ -94,6 +92,7 @@ void fit_to_other_hardware(Settings& settings) {
   if (devices >= kCoresOfANode && (local || on_cpu))
     devices = on_cpu ? 1 : std::max<int64_t>(1, visible_gpus());
   if (devices >= kCoresOfANode && instance && instance->chip == Chip::kGpu) devices = instance->processes();
+  if (devices >= kCoresOfANode && instance && instance->is_unlisted) devices = kLargestGpuGroup;
   const int64_t fitted = tensor > kLargestGpuGroup && tensor > devices ? std::gcd(tensor, devices) : tensor;
   if (fitted == tensor && (written == devices || !written.is_number())) return;
   settings.warn(written == devices ? kTensorKey : "trainer.devices",

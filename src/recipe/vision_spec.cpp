@@ -65,13 +65,6 @@ void apply_vision_keys(Settings& settings, const Architecture& base, bool has_we
   const bool id_is_a_word = !settings.has(kModelKey) && model.vocab > tower.image_token + 1;
   if (!has_weights && (model.vocab != base.vocab || tower.image_token > model.vocab || id_is_a_word))
     tower.image_token = model.vocab;
-  if (has_weights && tower.feature_layers == VisionTower().feature_layers) {
-    settings.warn(kModelKey,
-                  "is computed as in transformers 5.17, whose projector reads the outputs of the tower's "
-                  "intermediate_layers_indices. "
-                  "Meta's own code reads their inputs, so there the export will compute something else; "
-                  "docs/vision.md says how to train for that");
-  }
   for (const auto& [key, field] : kTowerKeys) {
     if (!settings.has(key) || settings.integer(key) == tower.*field) continue;
     if (has_weights) {

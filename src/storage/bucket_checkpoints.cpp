@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/hash.h"
 #include "base/terminal.h"
+#include "formats/exports.h"
 #include "job/resume.h"
 #include "job/save_policy.h"
 
@@ -98,7 +99,8 @@ std::string fetch_share(const BucketFolder& bucket, const std::string& name, con
   // Files of another save of this step would pass for other nodes' shares.
   if (const auto local = readable_manifest(folder); local && identity(*local) != identity(manifest)) {
     std::error_code removed_by_another_node;
-    fs::remove_all(folder, removed_by_another_node);
+    for (const fs::path& file : own_checkpoint_files(folder).unchanged)
+      fs::remove(folder / file, removed_by_another_node);
   }
   for (const auto& [file, slices] : files) {
     if (!is_share_of(place, file, manifest) || damage_in(folder, slices).empty()) continue;
@@ -170,9 +172,12 @@ void fetch_starting_checkpoint(const Job& job, const NodePlace& place) {
 std::vector<fs::path> BucketCheckpoints::list_whole() const {
   std::vector<fs::path> whole;
   for (const std::string kind : {"sharded", "peft_sharded"}) {
-    for (const auto& [name, object] : bucket_.list(kind)) {
+    const BucketFolder::Listing objects = bucket_.list(kind);
+    for (const auto& [name, object] : objects) {
       const fs::path folder = fs::path(name).parent_path();
-      if (name == (folder.filename() / kManifest).string() && checkpoint_step(folder))
+      if (name != (folder.filename() / kManifest).string() || !checkpoint_step(folder)) continue;
+      // Another program's folder may have a manifest too.
+      if (objects.contains(folder / "rank_0.safetensors") || read_stored_manifest(kind / folder))
         whole.push_back(job_.checkpoint.dir / (kind / folder));
     }
   }
@@ -194,7 +199,8 @@ void BucketCheckpoints::check_is_ours(const Manifest& stored) const {
   bool is_ours = stored.job.name == job_.name;
   for (const fs::path& checkpoint : inherited_) {
     if (const auto local = readable_manifest(checkpoint))
-      is_ours = is_ours && changes_that_forbid_resume(stored.job, local->job).empty();
+      is_ours = is_ours && changes_that_forbid_resume(stored.job, local->job).empty() &&
+                (stored.job.id.empty() || local->job.id.empty() || stored.job.id == local->job.id);
   }
   if (is_ours) return;
   refuse(
@@ -217,7 +223,10 @@ void BucketCheckpoints::disown_last_export() const {
     const fs::path link = fs::path(job_.output.run_dir) / name;
     if (fs::is_symlink(link)) fs::remove(link);
   }
-  if (!job_.buckets.final_export.empty()) fs::remove_all(job_.checkpoint.final_export_dir);
+  const fs::path folder = job_.checkpoint.final_export_dir;
+  if (job_.buckets.final_export.empty()) return;
+  remove_own_files(folder, own_export_files(folder, export_owner(folder).value_or("")));
+  if (holds_a_model(folder)) fs::rename(folder, path_for_kept_files(folder));
 }
 
 // Then it counts for no node, nor for pruning. Its manifest is kept, since nothing can be rescued without it.
@@ -242,7 +251,8 @@ bool BucketCheckpoints::restore() {
     if (!damage.empty()) {
       damaged.emplace_back(name, damage);
       // Another node may be downloading to the same folder. The engine sets that aside.
-      if (place_.count == 1 && !fs::exists(manifest_path(checkpoint))) fs::remove_all(checkpoint);
+      if (place_.count == 1 && !fs::exists(manifest_path(checkpoint)))
+        remove_own_files(checkpoint, own_checkpoint_files(checkpoint));
       continue;
     }
     if (!is_on_disk) print_message(fmt::format("Fetched {}", bucket_.address(name)));
@@ -322,13 +332,14 @@ bool BucketCheckpoints::upload(const fs::path& pinned, const fs::path& checkpoin
     return true;
   }
 
+  check_is_free(checkpoint);
+  bucket_.write(fmt::format("{}/{}begun", receipts, mark), "");
   // Another save of this step stops counting before any of its files is replaced.
   if (bucket_.find(name + "/" + kManifest) && !is_stored()) bucket_.remove(name + "/" + kManifest);
   const BucketFolder::Listing earlier = bucket_.list(receipts);
   for (const auto& [receipt, object] : earlier) {
     if (!receipt.starts_with(mark)) bucket_.remove(fmt::format("{}/{}", receipts, receipt));
   }
-  if (place_.count > 1) bucket_.write(fmt::format("{}/{}begun", receipts, mark), "");
   const fs::path metrics = fs::path(job_.output.run_dir) / kMetricsFile;
   if (place_.rank == 0 && fs::exists(metrics)) bucket_.upload(metrics, kMetricsFile);
 
@@ -359,10 +370,38 @@ bool BucketCheckpoints::upload(const fs::path& pinned, const fs::path& checkpoin
   return true;
 }
 
+// Every upload leaves a receipt first and a manifest last, so objects with neither are not a run's.
+void BucketCheckpoints::check_is_free(const fs::path& checkpoint) const {
+  const std::string name = checkpoint_name(checkpoint);
+  const BucketFolder::Listing objects = bucket_.list(name);
+  const auto in_the_way =
+      std::ranges::find_if(objects, [](const auto& object) { return is_checkpoint_file(object.first); });
+  if (in_the_way == objects.end() || objects.contains(std::string("damaged-") + kManifest) ||
+      !bucket_.list(receipts_of(checkpoint)).empty() || read_stored_manifest(name))
+    return;
+  throw LastingFailure(
+      fmt::format("the checkpoint would replace {}, which this run did not write; move that away",
+                  bucket_.address(name + "/" + in_the_way->first)));
+}
+
+void BucketCheckpoints::remove(const fs::path& checkpoint) const {
+  const std::string name = checkpoint_name(checkpoint);
+  const BucketFolder::Listing objects = bucket_.list(name);
+  bucket_.remove(name + "/" + kManifest);
+  if (std::ranges::all_of(objects, [](const auto& object) { return is_checkpoint_file(object.first); })) {
+    bucket_.remove_folder(name);
+  } else {
+    for (const auto& [file, object] : objects) {
+      if (is_checkpoint_file(file)) bucket_.remove(fs::path(name) / file);
+    }
+  }
+  bucket_.remove_folder(receipts_of(checkpoint));
+}
+
 void BucketCheckpoints::prune(int64_t whole_step) const {
   // What is still on this disk stays: the engine has kept it, and its upload may be under way.
   const auto may_go = [&](const fs::path& checkpoint) {
-    return step_of(checkpoint) < whole_step && !fs::exists(checkpoint);
+    return step_of(checkpoint) < whole_step && own_checkpoint_files(checkpoint).unchanged.empty();
   };
   const CheckpointSpec& policy = job_.checkpoint;
   // Steps past this disk's newest are left from an attempt that the run has gone back from.
@@ -385,10 +424,10 @@ void BucketCheckpoints::prune(int64_t whole_step) const {
   }
   for (const int64_t step : dropped) {
     const fs::path checkpoint = checkpoint_path(job_, step);
-    if (!may_go(checkpoint)) continue;
-    bucket_.remove_folder(receipts_of(checkpoint));
-    bucket_.remove(checkpoint_name(checkpoint) + "/" + kManifest);
-    bucket_.remove_folder(checkpoint_name(checkpoint));
+    const std::string address = bucket_.address(checkpoint_name(checkpoint));
+    const bool is_named =
+        std::ranges::any_of(job_.buckets.inputs, [&](const auto& input) { return input.second == address; });
+    if (may_go(checkpoint) && !is_named) remove(checkpoint);
   }
   bucket_.remove_folder(receipts_of(checkpoint_path(job_, whole_step)));
 }

@@ -48,6 +48,8 @@ class BucketCheckpoints {
   std::vector<fs::path> list_unsent() const;
   std::optional<fs::path> choose(const std::vector<fs::path>& unsent, bool hurry) const;
   bool upload(const fs::path& pinned, const fs::path& checkpoint) const;
+  void check_is_free(const fs::path& checkpoint) const;
+  void remove(const fs::path& checkpoint) const;
   void prune(int64_t whole_step) const;
 
   const BucketFolder& bucket_;

@@ -7,9 +7,10 @@
 
 #include "agent/run_folder.h"
 #include "base/error.h"
-#include "base/hash.h"
 #include "base/terminal.h"
+#include "formats/exports.h"
 #include "storage/bucket_checkpoints.h"
+#include "storage/bucket_exports.h"
 #include "storage/inputs.h"
 
 namespace braise {
@@ -22,61 +23,15 @@ constexpr std::chrono::seconds kLongestPause{15};
 constexpr const char* kFinishRecord = "finished/manifest.json";
 constexpr const char* kProbe = ".braise-probe";
 
-// Says whose export a folder in a bucket is, and which files are its own.
-constexpr const char* kExportRecord = ".braise-upload.json";
-constexpr int kExportRecordVersion = 1;
-
-Json read_export_record(const BucketFolder& bucket, const BucketFolder::Listing& objects) {
-  const Json record = objects.contains(kExportRecord)
-                          ? Json::parse(bucket.read(objects.at(kExportRecord)), nullptr, false)
-                          : Json();
-  return record.is_object() ? record : Json::object();
-}
-
-// No reader takes a folder for a model or an adapter until these are there.
-bool completes_an_export(const fs::path& file) {
-  return file.filename() == "config.json" || file.filename() == "adapter_config.json";
-}
-
-// `prefix` is empty or ends with a slash.
-void upload_export(const BucketFolder& bucket, const std::string& prefix, const fs::path& folder,
-                   const Job& job) {
-  std::vector<std::string> files;
-  for (const auto& entry : fs::recursive_directory_iterator(folder)) {
-    if (entry.is_regular_file()) files.push_back(entry.path().lexically_relative(folder));
+// Objects that have the names of a run's own must be a run's, or the uploads would replace them.
+void check_nothing_is_in_the_way(const BucketFolder& bucket) {
+  for (const auto& [name, mark] :
+       {std::pair(kMetricsFile, "\"grad_norm\""), {kFinishRecord, "\"frozen_checksum\""}}) {
+    const std::optional<S3Object> object = bucket.find(name);
+    if (!object || object->bytes == 0 || bucket.read(*object).find(mark) != std::string::npos) continue;
+    refuse("the run would replace {}, which Braise did not write; pick another exp_manager.checkpoint_dir",
+           bucket.address(name));
   }
-  std::ranges::sort(files, {}, [](const std::string& file) {
-    return std::tuple(completes_an_export(file), file.find('/') == std::string::npos, file);
-  });
-  Hasher stamp;
-  for (const std::string& file : files) {
-    stamp.update_field(
-        fmt::format("{} {}", file, fs::last_write_time(folder / file).time_since_epoch().count()));
-  }
-  const Json record = {
-      {"version", kExportRecordVersion}, {"run", job.name}, {"stamp", stamp.hex()}, {"files", files}};
-  const std::string name = prefix.substr(0, prefix.size() - 1);
-  const BucketFolder::Listing objects = bucket.list(name);
-  const Json stored = read_export_record(bucket, objects);
-  const bool is_same = stored == record;
-  if (is_same && std::ranges::all_of(files, [&](const auto& file) { return objects.contains(file); })) return;
-
-  // Once the earlier export's files are gone, any object that is there is a finished part of this one.
-  if (!is_same) {
-    std::vector<std::string> earlier = stored.value("files", std::vector<std::string>());
-    earlier.insert(earlier.end(), files.begin(), files.end());
-    std::ranges::stable_partition(earlier, completes_an_export);
-    for (const std::string& file : earlier) {
-      if (objects.contains(file)) bucket.remove(prefix + file);
-    }
-    bucket.write(prefix + kExportRecord, json_text(record));
-  }
-  for (const std::string& file : files) {
-    const bool is_there = is_same && objects.contains(file) &&
-                          std::cmp_equal(objects.at(file).bytes, fs::file_size(folder / file));
-    if (!is_there) bucket.upload(folder / file, prefix + file);
-  }
-  print_message(fmt::format("Uploaded {}", bucket.address(name)));
 }
 
 // So that a missing right shows before any training is paid for.
@@ -102,15 +57,17 @@ class BucketMirror : public RunMirror {
     job_ = job;
     place_ = place;
     bool went_back = false;
-    if (!job.buckets.final_export.empty() && place.rank == 0) open_final_export();
     if (!job.buckets.checkpoints.empty()) {
       bucket_.emplace(job.buckets.checkpoints);
+      if (place.rank == 0) check_nothing_is_in_the_way(*bucket_);
       if (place.rank == 0) check_is_writable(*bucket_);
       if (!claim_) claim_.emplace(*bucket_, job, place);
       checkpoints_.emplace(*bucket_, *claim_, job, place);
       went_back = checkpoints_->restore();
       if (is_keeper) restore_finish_record();
     }
+    // After the checkpoints, which say what run this is.
+    if (!job.buckets.final_export.empty() && place.rank == 0) open_final_export();
     // A requeued run no longer needs its starting point, whose owner may have pruned it by now.
     if (list_checkpoints(job.checkpoint.dir).empty()) fetch_starting_checkpoint(job_, place_);
     if (is_first_call) fetch_inputs(job);
@@ -153,7 +110,7 @@ class BucketMirror : public RunMirror {
       }
       if (claim_) claim_->check();
       if (!deadline) deadline = Clock::now() + s3_patience();
-      if (Clock::now() >= *deadline) {
+      if (is_blocked_ || Clock::now() >= *deadline) {
         fail("{}\nWhat the bucket lacks is safe in {}. Run the same command on this machine to upload it.",
              trouble_, display_path(job_.output.run_dir));
       }
@@ -166,12 +123,7 @@ class BucketMirror : public RunMirror {
     const BucketFolder& bucket = final_export_.emplace(job_.buckets.final_export);
     BucketFolder::Listing objects = bucket.list();
     objects.erase(kProbe);
-    if (!objects.empty() && read_export_record(bucket, objects).value("run", Json()) != job_.name) {
-      refuse(
-          "exp_manager.export_full_model.final_export_dir is {}, which holds objects that this run did not "
-          "write; name a new or empty address",
-          bucket.address());
-    }
+    check_final_export(bucket, objects, job_);
     check_is_writable(bucket);
   }
 
@@ -218,6 +170,7 @@ class BucketMirror : public RunMirror {
         print_warning(
             fmt::format("{}; the local files are kept, and the upload will be tried again", error.what()));
       trouble_ = error.what();
+      is_blocked_ = dynamic_cast<const LastingFailure*>(&error) != nullptr;
       pause_ = std::min(2 * pause_, kLongestPause);
       return std::nullopt;
     }
@@ -252,7 +205,7 @@ class BucketMirror : public RunMirror {
   bool copy_export(const BucketFolder& bucket, const std::string& prefix, const fs::path& folder) {
     std::error_code absent;
     const fs::file_time_type written = fs::last_write_time(folder, absent);
-    if (absent || fs::is_empty(folder) || (exported_.contains(folder) && exported_.at(folder) == written))
+    if (absent || !holds_a_model(folder) || (exported_.contains(folder) && exported_.at(folder) == written))
       return false;
     if (claim_) claim_->confirm(*bucket_);
     upload_export(bucket, prefix, folder, job_);
@@ -270,6 +223,7 @@ class BucketMirror : public RunMirror {
   std::optional<BucketCheckpoints> checkpoints_;
   std::map<fs::path, fs::file_time_type> exported_;
   std::string trouble_;
+  bool is_blocked_ = false;  // By an object that is not ours, which no wait will mend.
   std::chrono::seconds pause_ = kLookAgain;
 
   std::thread thread_;

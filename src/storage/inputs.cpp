@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 
 #include <array>
+#include <set>
 
 #include "base/error.h"
 #include "base/process.h"
@@ -95,13 +96,21 @@ void fetch_data_source(const std::string& address, const std::string& copy) {
 }  // namespace
 
 void fetch_model(const std::string& address, const fs::path& folder, bool with_weights) {
+  const BucketFolder bucket(address);
+  // As on the Hub: a folder may hold its weights a second time, in another form.
+  std::set<fs::path> weights = {"model.safetensors"};
+  if (const auto index = with_weights ? bucket.find("model.safetensors.index.json") : std::nullopt) {
+    const Json listed = parse_json(bucket.read(*index), bucket.address("model.safetensors.index.json"));
+    for (const Json& file : listed.is_object() ? listed.value("weight_map", Json()) : Json()) {
+      if (file.is_string()) weights.insert(file.get<std::string>());
+    }
+  }
   const auto wanted = [&](const fs::path& name) {
     const bool is_small = name.extension() == ".json" || name.extension() == ".jinja";
     if (name.has_parent_path()) return is_small && name.parent_path() == "additional_chat_templates";
-    return is_small || name == "adapter_model.safetensors" ||
-           (with_weights && name.extension() == ".safetensors");
+    return is_small || name == "adapter_model.safetensors" || (with_weights && weights.contains(name));
   };
-  if (!fetch_folder(BucketFolder(address), folder, wanted)) {
+  if (!fetch_folder(bucket, folder, wanted)) {
     refuse("there is no model, tokenizer or adapter at {}; name the folder that holds its .json files",
            address);
   }

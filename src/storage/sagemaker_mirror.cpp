@@ -5,6 +5,7 @@
 #include "agent/run_folder.h"
 #include "base/error.h"
 #include "base/terminal.h"
+#include "formats/exports.h"
 #include "job/opt_ml.h"
 
 namespace braise {
@@ -23,7 +24,9 @@ void link_or_copy_files(const fs::path& from, const fs::path& to) {
   fs::create_directories(to);
   for (const auto& entry : fs::directory_iterator(from)) {
     // Beside each file that it copies, SageMaker makes and removes NAME.sagemaker-uploading and the like.
-    if (entry.path().extension().string().starts_with(".sagemaker-") || !entry.is_regular_file()) continue;
+    if (entry.path().extension().string().starts_with(".sagemaker-") || !entry.is_regular_file() ||
+        entry.path().filename() == kExportRecord)
+      continue;
     const fs::path copy = to / entry.path().filename();
     fs::remove(copy);
     std::error_code on_another_disk;

@@ -8,6 +8,7 @@
 #include "base/hash.h"
 #include "formats/safetensors.h"
 #include "train/divergence.h"
+#include "train/events.h"
 
 namespace braise {
 namespace {
@@ -98,7 +99,10 @@ void write_checkpoint(const HostState& state, Manifest manifest, const Checkpoin
     return Json();
   });
   together(peers, [&] {
-    if (directory) directory->commit();
+    if (!directory) return Json();
+    if (const auto kept = replace_own_files(folder, own_checkpoint_files(folder), *directory))
+      emit_message("note",
+                   fmt::format("what was in the way of {} is now in {}", folder.string(), kept->string()));
     return Json();
   });
   // Two keepers who missed each other on one disk would each have replaced the other's folder.

@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 
+#include "formats/exports.h"
 #include "formats/image_settings.h"
 #include "formats/model_folder.h"
 #include "formats/safetensors.h"
@@ -76,7 +77,12 @@ void write_weight_files(const fs::path& folder, const std::vector<TensorInfo>& t
 }
 
 fs::path model_within(const fs::path& export_folder, const Job& job) {
-  return job.lora ? export_folder / "final-model" : export_folder;
+  return job.lora ? export_folder / kMergedFolder : export_folder;
+}
+
+void point_link(const fs::path& link, const fs::path& target) {
+  if (fs::exists(link) && !fs::is_symlink(link)) fs::rename(link, path_for_kept_files(link));
+  replace_symlink(link, target);
 }
 
 void copy_assets(const fs::path& folder, const Job& job) {
@@ -138,23 +144,35 @@ void write_adapter(const fs::path& folder, const Job& job, const TensorReader& r
 }
 
 void publish_export(const Job& job, int64_t step, const TensorReader& read, at::ScalarType dtype) {
-  const fs::path folder = export_path(job, step);
-  AtomicDirectory directory(folder);
+  const std::string owner = run_identity(job);
+  const fs::path wanted = export_path(job, step);
+  AtomicDirectory directory(wanted);
   if (job.lora) write_adapter(directory.staging(), job, read);
   write_model(model_within(directory.staging(), job), job, read, dtype);
-  directory.commit();
+  write_export_record(directory.staging(), owner);
+
+  fs::path folder = wanted;
+  if (wanted == job.checkpoint.final_export_dir && export_owner(wanted).value_or(owner) != owner) {
+    // Beside it, since the staged files are on that disk already.
+    folder = fmt::format("{}-{:.8}", wanted.string(), owner);
+    AtomicDirectory beside(folder);
+    fs::rename(directory.staging(), beside.staging());
+    replace_export(folder, owner, beside);
+    emit_message(
+        "warning",
+        fmt::format("another run has exported to {} since this one began, so this one's export is in {}",
+                    wanted.string(), folder.string()));
+  } else if (const auto kept = replace_export(folder, owner, directory)) {
+    emit_message("note", fmt::format("files in {} that this run cannot replace are now in {}",
+                                     folder.string(), kept->string()));
+  }
 
   Json event = {{"step", step}, {"path", model_within(folder, job).string()}};
   if (job.lora) {
-    replace_symlink(fs::path(job.output.run_dir) / "adapter", folder);
+    point_link(fs::path(job.output.run_dir) / "adapter", folder);
     event["adapter"] = folder.string();
   }
-  replace_symlink(fs::path(job.output.run_dir) / "model", model_within(folder, job));
-  if (job.lora && job.lora->quantize_base) {
-    emit_message("note",
-                 "the adapter is merged into the dequantized base that training saw; `export --base "
-                 "original` merges it into the original instead");
-  }
+  point_link(fs::path(job.output.run_dir) / "model", model_within(folder, job));
   emit("export", event);
 }
 

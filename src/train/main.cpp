@@ -51,7 +51,7 @@ class Inference {
   void export_to(const fs::path& folder, const std::vector<std::string>& flags) {
     at::ScalarType dtype = scalar_type(export_precision(job_, job_.compute.precision));
     bool adapter = false;
-    bool trained_base = true;
+    bool trained_base = !job_.lora || !job_.lora->quantize_base;
     for (size_t index = 0; index < flags.size(); ++index) {
       const std::string& flag = flags[index];
       const std::string value = flag != "--adapter" && index + 1 < flags.size() ? flags[++index] : "";

@@ -17,10 +17,10 @@ fs::path finished_marker(const Job& job) {
 }
 
 // Out of the way of the same step being saved again, and of pruning, but not lost.
-void set_aside(const fs::path& checkpoint) {
+void set_aside(const fs::path& checkpoint, const char* reason) {
   for (int attempt = 1; fs::exists(checkpoint); ++attempt) {
     const fs::path aside =
-        checkpoint.parent_path() / fmt::format("damaged_{}_{}", attempt, checkpoint.filename().string());
+        checkpoint.parent_path() / fmt::format("{}_{}_{}", reason, attempt, checkpoint.filename().string());
     if (!fs::exists(aside)) fs::rename(checkpoint, aside);
   }
 }
@@ -38,13 +38,20 @@ void refuse_together(const Peers& peers, const std::function<void()>& action) {
   }
 }
 
-std::optional<double> read_monitored_value(const fs::path& checkpoint, Monitor monitor) {
-  if (monitor == Monitor::kStep) return static_cast<double>(checkpoint_step(checkpoint).value());
+// Nothing if it is another run's, or too damaged to tell.
+std::optional<Manifest> own_manifest(const fs::path& checkpoint, const Job& job) {
   try {
-    return monitored_value(read_manifest(checkpoint), monitor);
-  } catch (const InputError&) {
-    return std::nullopt;  // Nothing can be loaded without its manifest.
+    Manifest manifest = read_manifest(checkpoint);
+    if (run_identity(manifest.job) == run_identity(job)) return manifest;
+  } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): it stays where it is
   }
+  return std::nullopt;
+}
+
+std::optional<fs::path> newest_up_to(const std::vector<fs::path>& newest_first, int64_t step) {
+  const auto found = std::ranges::find_if(
+      newest_first, [&](const fs::path& folder) { return checkpoint_step(folder) <= step; });
+  return found == newest_first.end() ? std::nullopt : std::optional(*found);
 }
 
 Manifest share_manifest(const fs::path& folder, const Peers& peers) {
@@ -137,7 +144,7 @@ std::optional<OpenCheckpoint> CheckpointFolder::find_starting_point() const {
   for (const auto& [folder, cause] : damaged) {
     emit_message("warning", fmt::format("skipping a damaged checkpoint, and going back to step {}: {}",
                                         found ? found->manifest.progress.step : 0, cause));
-    if (is_keeper()) set_aside(folder);
+    if (is_keeper()) set_aside(folder, "damaged");
   }
   return found;
 }
@@ -163,17 +170,35 @@ int64_t CheckpointFolder::marked_finished_step() const {
   return manifest.progress.step;
 }
 
-void CheckpointFolder::prune(int64_t step) const {
+void CheckpointFolder::prune(int64_t step, int64_t sound_step) const {
   if (job_.checkpoint.keep <= 0 || !is_keeper()) return;
+  const std::vector<fs::path> all = list_checkpoints(job_.checkpoint.dir);
   std::vector<RankedCheckpoint> ranked;
   std::map<int64_t, fs::path> folders;
-  for (const fs::path& folder : list_checkpoints(job_.checkpoint.dir)) {
+  for (const fs::path& folder : all) {
     const int64_t own_step = checkpoint_step(folder).value();
-    if (own_step > step) continue;
-    ranked.push_back({own_step, read_monitored_value(folder, job_.checkpoint.monitor)});
+    const std::optional<Manifest> manifest = own_step > step ? std::nullopt : own_manifest(folder, job_);
+    if (!manifest) continue;
+    ranked.push_back({own_step, monitored_value(*manifest, job_.checkpoint.monitor)});
     folders[own_step] = folder;
   }
-  for (const int64_t old : checkpoints_to_remove(ranked, job_.checkpoint)) remove_directory(folders[old]);
+  for (const int64_t old : checkpoints_to_remove(ranked, job_.checkpoint)) {
+    const fs::path& folder = folders[old];
+    std::error_code not_named;
+    if (folder == newest_up_to(all, sound_step) ||
+        fs::equivalent(folder, job_.checkpoint.resume_from, not_named))
+      continue;
+    remove_own_files(folder, own_checkpoint_files(folder));
+  }
+}
+
+std::optional<fs::path> CheckpointFolder::go_back_to(int64_t sound_step) const {
+  const std::vector<fs::path> all = list_checkpoints(job_.checkpoint.dir);
+  std::optional<fs::path> sound = newest_up_to(all, sound_step);
+  for (const fs::path& folder : all) {
+    if (sound && is_keeper() && checkpoint_step(folder) > sound_step) set_aside(folder, "unproven");
+  }
+  return sound;
 }
 
 // A staged folder with a manifest is whole: only its renaming was left to do.

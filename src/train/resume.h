@@ -10,9 +10,6 @@
 // together, and has the same outcome on every rank.
 namespace braise {
 
-// Separate disks cannot publish in one step. A run's first checkpoint holds this empty file until all have.
-inline constexpr const char* kUnconfirmedMark = ".unconfirmed";
-
 struct OpenCheckpoint {
   fs::path folder;
   Manifest manifest;
@@ -42,8 +39,13 @@ class CheckpointFolder {
   // The last step of such a run, or 0. Refuses if the job is not that run's.
   int64_t marked_finished_step() const;
 
-  // Call once the checkpoint of `step` is whole on every disk. It involves no other rank.
-  void prune(int64_t step) const;
+  // Call once the checkpoint of `step` is whole on every disk. It involves no other rank. The newest one up
+  // to `sound_step` stays too, since later ones may hold ruined weights.
+  void prune(int64_t step, int64_t sound_step) const;
+
+  // Renames the checkpoints after `sound_step`, if one before them is left for the run to go back to, and
+  // returns that one. It involves no other rank.
+  std::optional<fs::path> go_back_to(int64_t sound_step) const;
 
   // Clears away what a killed save or export left.
   void remove_unfinished_saves() const;

@@ -86,7 +86,7 @@ Saver::Saved Saver::write(const HostState& state, const Request& request, Clock:
   request.before_writing();
   write_checkpoint(state, request.manifest, disks_, model_.placement().mesh.background);
   const double seconds = seconds_since(began);
-  if (request.prune) disks_.prune(step);
+  disks_.prune(step, request.sound_step);
   const Saved saved{checkpoint_path(job_, step), {stall.value_or(seconds), seconds}};
   emit("checkpoint", {{"step", step},
                       {"path", saved.folder.string()},

@@ -13,7 +13,7 @@ class Saver {
   struct Request {
     Manifest manifest;                     // Without slices.
     std::function<void()> before_writing;  // Called on the thread that writes.
-    bool prune = true;
+    int64_t sound_step = 0;                // As for CheckpointFolder::prune().
   };
 
   Saver(Model& model, const Job& job, const CheckpointFolder& disks, fs::path resumed_from);

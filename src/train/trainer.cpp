@@ -88,6 +88,7 @@ class Trainer {
     }
     load_model(model_, stored_, start);
     if (start != nullptr) progress_ = start->manifest.progress;
+    sound_step_ = progress_.step - 1;
     note_memory("loaded");
   }
 
@@ -119,7 +120,7 @@ class Trainer {
     publish_export(job, progress_.step,
                    with_frozen_tensors(
                        job_, [&](const TensorInfo& tensor) { return collector.collect(tensor); }, stored_,
-                       /*as_trained=*/true),
+                       /*as_trained=*/!job_.lora || !job_.lora->quantize_base),
                    scalar_type(export_precision(job_, job_.compute.precision)));
     collector.finish();
   }
@@ -173,9 +174,20 @@ class Trainer {
       export_owed |= is_due(step, policy.export_every_steps);
       // The weights may be what made the step fail, and must not push out a good checkpoint.
       if (line.contains("skipped")) continue;
-      if (std::exchange(save_owed, false)) saver_.start(save_request(line));
+      if (save_owed) saver_.wait();
+      prune_what_was_spared();
+      if (std::exchange(save_owed, false)) {
+        saver_.start(save_request(line, sound_step_));
+        unproven_save_ = step;
+      }
       if (std::exchange(export_owed, false)) export_model(job_);
     }
+  }
+
+  // It comes before the next save, so that a sound run needs room for only one more than it keeps.
+  void prune_what_was_spared() {
+    if (unproven_save_ && *unproven_save_ <= sound_step_ && !saver_.is_busy())
+      checkpoints_.prune(*std::exchange(unproven_save_, std::nullopt), sound_step_);
   }
 
   // After a kill that came between a checkpoint and the export of the same step.
@@ -193,7 +205,9 @@ class Trainer {
     const bool stopped = !finished && !survey.out_of_time;
     const bool saving = !finished || policy.save_last || is_due(step, policy.every_steps);
     saver_.wait();
-    if (saving) saver_.save(save_request(line));
+    prune_what_was_spared();
+    // No step follows to try out the last weights, so they pass if those before them did.
+    if (saving) saver_.save(save_request(line, sound_step_ == step - 1 ? step : sound_step_));
     if (line.contains("skipped") && finished) throw Diverged::last_step(step);
     if (!stopped && policy.export_last) {
       Job ended = job_;
@@ -251,6 +265,8 @@ class Trainer {
     const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count();
     if (tracing_ && step == job_.output.trace_last_step) end_trace();
     if (!result.is_finite()) skip(step, std::isfinite(result.loss) ? "gradient" : "loss");
+    if (step == 1 && result.is_finite()) first_loss_ = result.loss;
+    if (result.is_finite() && result.loss <= worst_sound_loss()) sound_step_ = step - 1;
     progress_.step = step;
     progress_.rows += job_.batch.global_rows;
     progress_.tokens += result.workload.tokens;
@@ -277,6 +293,11 @@ class Trainer {
       line["val_loss"] = loss;
     }
     return line;
+  }
+
+  // Weights are ruined once they do clearly worse than guessing, and than those that the run began with.
+  double worst_sound_loss() const {
+    return 2 * std::max(std::log(static_cast<double>(job_.model.architecture.vocab)), first_loss_);
   }
 
   bool validates(int64_t step) const {
@@ -313,7 +334,7 @@ class Trainer {
     memory_by_phase_[phase] = {{"bytes", use.current_bytes}, {"peak_bytes", use.peak_bytes}};
   }
 
-  Saver::Request save_request(const Json& line) {
+  Saver::Request save_request(const Json& line, int64_t sound_step) {
     Manifest manifest{job_, progress_, stored_.frozen_checksum()};
     for (const char* key : {"loss", "val_loss"}) {
       if (line.contains(key)) manifest.metrics[key] = line[key];
@@ -322,7 +343,7 @@ class Trainer {
     const auto sync_metrics = [this] {
       if (metrics_) metrics_->sync();
     };
-    return {std::move(manifest), sync_metrics, /*prune=*/!line.contains("skipped")};
+    return {std::move(manifest), sync_metrics, sound_step};
   }
 
   [[noreturn]] void explain(const Diverged& error) {
@@ -332,11 +353,12 @@ class Trainer {
     } catch (const Diverged& earlier) {
       cause = earlier.what();
     }
-    const fs::path& kept = saver_.last_checkpoint();
+    const std::optional<fs::path> kept = checkpoints_.go_back_to(sound_step_);
+    mesh_.barrier();  // The first rank to end takes the others with it.
     throw Diverged(fmt::format(
         "{}. Training stopped{}. Lower model.optim.lr or lengthen the warm-up, and check the data and the "
         "starting weights",
-        cause, kept.empty() ? "" : fmt::format("; the last good checkpoint is {}", kept.string())));
+        cause, kept ? fmt::format("; the last good checkpoint is {}", kept->string()) : ""));
   }
 
   const Job& job_;
@@ -350,6 +372,10 @@ class Trainer {
   std::optional<MetricsLog> metrics_;
   std::unique_ptr<TokenShards> validation_;
   Progress progress_;
+  // A step tries out the weights that the one before left. Those after this step are the last to have passed.
+  int64_t sound_step_ = 0;
+  double first_loss_ = 0;
+  std::optional<int64_t> unproven_save_;  // Its pruning has spared the checkpoint before it.
   std::time_t launched_ = 0;
   Json memory_by_phase_ = Json::object();
   bool tracing_ = false;
@@ -380,6 +406,7 @@ void train(Job job) {
   const std::optional<OpenCheckpoint> start =
       finished_step < job.max_steps ? checkpoints.find_starting_point() : std::nullopt;
   const int64_t step = start ? start->manifest.progress.step : 0;
+  if (start && start->folder == checkpoint_path(job, step)) job.id = run_identity(start->manifest.job);
   checkpoints.remove_unfinished_saves();
   const Job* resumed = start ? &start->manifest.job : nullptr;
   settle_precision(job, resumed, hardware);

@@ -5,6 +5,8 @@ import json
 import shutil
 import signal
 import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -131,6 +133,37 @@ def test_a_run_keeps_its_batch_and_its_curve_on_fewer_and_more_nodes(braise, age
 
     submission = agents.submit(TWO, "model.tensor_model_parallel_degree=2")
     assert "a layout that works here" in agents.node(submission, 0, count=1).ends(2)
+
+
+@pytest.mark.parametrize(
+    ("master", "member", "stranger", "elsewhere"),
+    [("10.77.0.1", "10.77.0.2", "10.77.0.3", "10.77.0.4"), ("fd77::1", "fd77::2", "fd77::3", "fd77::4")],
+)
+def test_node_0_listens_at_its_own_address_and_its_store_hears_only_the_nodes(
+    agents, hosts, tmp_path, master, member, stranger, elsewhere
+):
+    def add(place, address):
+        hosts.ip(place, f"address add {address}" + ("/64 nodad" if ":" in address else "/24") + " dev wire")
+
+    def answers(source, address, port):
+        call = f"import socket; socket.create_connection(('{address}', {port}), 2, ('{source}', 0))"
+        return subprocess.run([*places[1], sys.executable, "-Sc", call], capture_output=True).returncode == 0
+
+    places = hosts.pair()
+    if ":" in master:
+        add(places[0], master)
+        add(places[1], member)
+    env = stand_in(tmp_path, f'echo "$MASTER_PORT" > new$RANK; mv new$RANK port$RANK; {WORKING}')
+    nodes = agents.nodes(agents.submit(TWO), prefixes=places, master=master, env=env)
+    wait_for((tmp_path / "port1").exists, "the ranks")
+    store = int((tmp_path / "port1").read_text())
+    add(places[0], elsewhere)
+    add(places[1], stranger)
+    assert answers(member, master, store) and answers(stranger, master, agents.port)
+    assert not answers(stranger, master, store)
+    assert not answers(member, elsewhere, store) and not answers(member, elsewhere, agents.port)
+    (tmp_path / "enough").touch()
+    all_end(nodes, 0)
 
 
 def test_a_cut_link_ends_in_a_named_cause_and_a_restart(braise, agents, hosts, run_dir):

@@ -9,6 +9,7 @@ import sys
 
 import pytest
 from support.aws import RECIPE, TEXT, Seaweed, Tap, aws_environment, free_ports, metrics
+from support.models import save_tiny_llama
 from support.programs import BIN, PRINT_PEAK, ROOT, Braise
 from support.servers import may_unshare, unavailable, wait_for
 
@@ -214,6 +215,18 @@ def test_a_model_and_an_adapter_go_to_the_bucket_and_come_back(site):
     assert "final-model/config.json" in site.keys("remote/peft_full/steps_6")
 
 
+def test_only_the_weights_that_the_index_names_are_fetched(site):
+    base = save_tiny_llama(site.folder / "base", max_shard_size="200KB")
+    for path in base.iterdir():
+        site.put(f"base/{path.name}", path.read_bytes())
+    site.put("base/consolidated.safetensors", b"The same weights again")
+    host = site.host("host")
+    words = ["fine-tuning/lora", site.data, "model.data.tokenizer_name=bytes", "trainer.max_steps=1"]
+    host("run", *words, f"model.hf_model_name_or_path={site.address}/base")
+    assert len(list(base.glob("*.safetensors"))) > 1
+    assert not any("consolidated" in line for line in site.tap.requests)
+
+
 def test_copies_of_data_follow_the_bucket(site):
     host = site.host("host")
 
@@ -407,6 +420,8 @@ def test_an_export_that_the_first_release_uploaded_is_replaced(site):
     for file in [*json.loads(record)["files"], "README.md"]:
         site.put(f"final/{file}", b"earlier")
     host = site.host("host")
+    assert "did not write" in host.refuses(*site.words, f"{FINAL}={site.address}/final")
+    host(*site.words, "trainer.max_steps=2")
     host(*site.words, f"{FINAL}={site.address}/final")
     assert site.get("final/model.safetensors") == weights(host.run)
     assert site.get("final/README.md") == b"earlier"

@@ -76,7 +76,7 @@ def test_two_hosts_train_through_a_stop_a_resume_and_an_export(braise, submit):
     unbroken = braise.folder / "results/test"
     first, second = final.hosts
     assert metrics(first / "output/data") == metrics(unbroken)
-    for file in (unbroken / "model").iterdir():
+    for file in (unbroken / "model").glob("[!.]*"):
         assert (first / "model" / file.name).read_bytes() == file.read_bytes()
     assert list(first.glob("output/tensorboard/events.out.tfevents.*")) and not list(second.glob("model/*"))
     assert not (first / "output/failure").exists()

@@ -127,7 +127,7 @@ def test_every_estimator_argument_reaches_its_field(braise):
         ([f"+{ARGUMENTS}.volume_sise=31"], "did you mean"),
         ([f"+{ARGUMENTS}.input_mode=Pipe"], "File, FastFile"),
         ([f"+{ARGUMENTS}.use_spot_instances=true"], "needs max_wait"),
-        ([f"+{ARGUMENTS}.use_spot_instances=true", f"+{ARGUMENTS}.max_wait=9"], "from 1800"),
+        ([f"+{ARGUMENTS}.use_spot_instances=true", f"+{ARGUMENTS}.max_wait=9"], "from 86400"),
         ([f"+{ARGUMENTS}.image_uri=another"], "name one setting"),
         ([f"+{ARGUMENTS}.tags.t{number}=a" for number in range(51)], "takes 50"),
         ([f"+{CONFIG}.inputs.s3.c{number}=s3://bucket/a" for number in range(19)], "takes 19"),

@@ -243,7 +243,8 @@ def test_export_replaces_only_its_own_earlier_export(braise, tmp_path):
     assert "something other" in braise.refuses("export", "lora", "--output", output)
     assert "something other" in braise.refuses("export", "base", "--output", "base")
     (output / "README.md").write_text("mine")
-    assert "something other" in braise.refuses("export", "full", "--output", output)
+    braise("export", "full", "--output", output)
+    assert (output / "README.md").read_text() == "mine"
     assert "not a folder" in braise.refuses("export", "full", "--output", output / "README.md")
     assert "no adapter" in braise.refuses("export", "full", "--adapter")
     assert "always writes fp32" in braise.refuses("export", "lora", "--adapter", "--dtype", "bf16")

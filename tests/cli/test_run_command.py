@@ -79,7 +79,7 @@ def test_a_changed_recipe_is_refused_by_name(braise, finished, tmp_path):
 
 def test_a_resumed_run_keeps_its_batch_and_says_so(braise, finished, run_dir):
     result = braise(*RUN, "model.train_batch_size=1", "trainer.max_steps=4")
-    assert "keeps the 2 rows a step that it began with" in result.stderr
+    assert "Takes 4 steps of 2 rows" in result.stderr
     assert json.loads((run_dir / "job.json").read_text())["batch"] == {"micro_rows": 1, "global_rows": 2}
     assert steps(run_dir) == [1, 2, 3, 4]
 
@@ -155,9 +155,10 @@ def test_bad_input_harms_nothing(braise, tmp_path, run_dir):
     braise(*RUN)
     shutil.copytree(run_dir / "model", tmp_path / "cut")
     os.truncate(tmp_path / "cut" / "model.safetensors", 5000)
+    (tmp_path / "cut" / ".braise-export.json").unlink()
     cases += [
         ([*RUN, "model.hf_model_name_or_path=cut"], "model.safetensors"),
-        ([*RUN, f"{FINAL_EXPORT}=cut"], "that the export would replace"),
+        ([*RUN, f"{FINAL_EXPORT}=cut"], "that this run did not write"),
         ([*RUN, "model.hf_model_name_or_path=results/tiny/model"], "a part of the earlier run"),
     ]
     for words, expected in cases:
@@ -197,12 +198,10 @@ def test_a_longer_run_spares_what_was_added_to_its_export(braise, tmp_path):
     words = (*RUN, f"{FINAL_EXPORT}=final")
     braise(*words)
     (tmp_path / "final" / "README.md").write_text("mine")
-    (tmp_path / "final" / ".git").mkdir()
-    message = refuses_without_a_trace(braise, *words, "trainer.max_steps=4")
-    assert "would delete final/.git and 1 more" in message
-    (tmp_path / "final" / "README.md").unlink()
-    (tmp_path / "final" / ".git").rmdir()
+    (tmp_path / "final/.git/objects").mkdir(parents=True)
     assert braise.json(*words, "trainer.max_steps=4")["step"] == 4
+    assert (tmp_path / "final/README.md").read_text() == "mine" and (tmp_path / "final/.git/objects").is_dir()
+    assert not list(tmp_path.glob("kept_*"))
 
 
 def test_checkpoints_belong_to_one_run_wherever_it_moves(braise, run_dir):

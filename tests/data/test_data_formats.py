@@ -119,7 +119,7 @@ def test_random_records_survive_every_format(data, tmp_path, seed):
         for _ in range(3000)
     ]
     clean = write_json_lines(tmp_path / "clean.jsonl", records)
-    assert data.texts(clean) == [record["prompt"] + record["completion"] for record in records]
+    assert data.texts(clean) == ["\n\n".join(record.values()) for record in records]
     twins = {
         "twin.json.zst": zstd(json.dumps(records, indent=1, ensure_ascii=False).encode()),
         "twin.csv": table_text(records, delimiter=",;\t"[seed]).encode("utf-16"),
@@ -214,7 +214,8 @@ def test_a_test_split_in_the_folder_is_not_trained_on(data, tmp_path):
     prepared = data.prepare("set", val_dir="set")
     assert prepared["train"]["files"] == [str(tmp_path / "set/gsm_train.txt")]
     assert prepared["validation"]["files"] == [str(tmp_path / "set/gsm_test.txt")]
-    assert "also trained on" in data.prepare("set/*.txt", val_dir="set/gsm_test.txt")["warnings"][1]
+    assert data.prepare("set/*.txt", val_dir="set/gsm_test.txt")["train"] == prepared["train"]
+    assert "also trained on" in data.prepare("set/gsm_test.txt", val_dir="set/gsm_test.txt")["warnings"][0]
 
 
 @pytest.mark.parametrize("source", ["set", "set/*", "s*/*.{txt,jsonl}"])
@@ -224,7 +225,7 @@ def test_likely_strays_in_a_folder_or_glob_get_a_warning(data, tmp_path, source)
     save(tmp_path / "set/test.jsonl", LINES)
     save(tmp_path / "set/requirements.txt", "torch")
     held, mixed = data.prepare(source)["warnings"]
-    assert "named for testing or validation: test.jsonl." in held
+    assert "named for testing or validation are left out: test.jsonl." in held
     assert "plain text files with records: requirements.txt." in mixed
 
 
@@ -250,8 +251,8 @@ def test_results_beside_the_data_are_not_read(data, tmp_path):
         ("excel-unicode.tsv", "a table"),
     ],
 )
-def test_records_under_a_text_name_get_a_warning(data, tmp_path, name, looks):
-    assert f"looked like {looks}" in data.prepare(save(tmp_path / "a.txt", VARIANTS[name]))["warnings"][0]
+def test_records_under_a_text_name_are_refused(data, tmp_path, name, looks):
+    assert f"it holds {looks}" in data.refusal(save(tmp_path / "a.txt", VARIANTS[name]))
 
 
 def test_plain_text_has_no_columns(data, tmp_path):
@@ -272,7 +273,7 @@ def test_plain_text_has_no_columns(data, tmp_path):
 )
 def test_a_skipped_title_is_reported(data, tmp_path, title, table):
     path = save(tmp_path / "a.csv", f"{title}\n{table}")
-    assert data.texts(path) == ["QA"]
+    assert data.texts(path, pair_separator="") == ["QA"]
     assert f'a.csv, above line 2: "{title}"' in data.prepare(path)["warnings"][0]
 
 

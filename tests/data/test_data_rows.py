@@ -268,7 +268,7 @@ def test_ten_times_the_data_takes_no_more_memory(data, tmp_path, monkeypatch, na
                 pa.Table.from_pylist(records * times), path, use_dictionary=False, compression="none"
             )
         else:
-            path.write_text("prompt,completion\n" + lines * times)
+            path.write_text(("prompt,completion\n" if name == "a.csv" else "") + lines * times)
         wrapper = [sys.executable, "-S", "-c", PRINT_PEAK]
         process = data.start("prepare", path, wrapper, packing=True, shuffle=True, max_context_width=2048)
         return int(process.communicate()[0])

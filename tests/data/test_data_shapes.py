@@ -79,7 +79,7 @@ def test_a_pair_without_a_template_reads_as_its_text_would(data, save, tokenizer
     prompts = ["return", "return ", "retur"]
     path = save(*({"prompt": prompt, "completion": "return path;"[len(prompt) :]} for prompt in prompts))
     for prompt, (ids, labels) in zip(
-        prompts, data.preview(path, tokenizer_name=tokenizer.folder), strict=True
+        prompts, data.preview(path, tokenizer_name=tokenizer.folder, pair_separator=""), strict=True
     ):
         start = [0, *tokenizer(prompt)]
         assert (ids, labels) == labelled(start, [*ids[len(start) : -1], 1])
@@ -164,13 +164,11 @@ def test_a_message_that_the_template_leaves_out_is_counted(data, save, with_temp
     assert warning.endswith("line 2")
 
 
-def test_any_empty_answer_that_is_learned_gets_a_warning(data, save, chat_tokenizer):
+def test_any_empty_answer_that_is_learned_is_refused(data, save, chat_tokenizer):
     user = turn("user", "Q")
     chats = [[user, turn("assistant", "", weight=weight), user, turn("assistant", "A")] for weight in (0, 1)]
     path = save(*({"messages": messages} for messages in chats))
-    (warning,) = data.prepare(path, tokenizer_name=chat_tokenizer.folder)["warnings"]
-    assert warning.startswith("1 of the records had an empty answer")
-    assert warning.endswith("line 2")
+    assert "line 2: its answer is empty" in data.refusal(path, tokenizer_name=chat_tokenizer.folder)
 
 
 def test_special_token_text_gets_one_warning(data, save, tmp_path):
@@ -280,15 +278,15 @@ def test_a_tokenizer_larger_than_the_model_is_refused(data, save, chat_tokenizer
 def test_truncation_is_counted_and_what_it_empties_is_dropped(data, save):
     lost = {"prompt": "too long", "completion": "A"}
     path = save({"prompt": "Q", "completion": "A"}, {"prompt": "Q", "completion": "too long"}, lost)
-    prepared = data.prepare(path, max_context_width=6)
+    prepared = data.prepare(path, max_context_width=8)
     counts = [
         prepared["train"][key]
         for key in ("records", "truncated_records", "dropped_records", "labelled_tokens")
     ]
     assert counts == [3, 2, 1, 2 + 4]
     assert "dropped. The first: " + str(path) + ", line 3" in prepared["warnings"][1]
-    assert data.texts(path, max_context_width=6) == ["QA", "Qtoo "]
-    assert "raise model.max_context_width" in data.refusal(save(lost, lost), max_context_width=6)
+    assert data.texts(path, max_context_width=8) == ["Q\n\nA", "Q\n\ntoo "]
+    assert "raise model.max_context_width" in data.refusal(save(lost, lost), max_context_width=8)
 
 
 BAD_RECORDS = {
@@ -366,6 +364,6 @@ def test_the_preview_is_what_the_rows_hold(data, save):
 
     shown = data.braise("data", "preview", *data.words(path), "--limit", 2).stdout
     assert "<s>⟦one</s>⟧" in shown
-    assert "line 2: 256 tokens, 254 learned, truncated\n<s>Q⟦xxx" in shown
+    assert "line 2: 256 tokens, 252 learned, truncated\n<s>Q\n\n⟦xxx" in shown
     assert "more" not in shown
     assert "In all: 4 records, 269 tokens; 1 truncated, 0 dropped" in shown

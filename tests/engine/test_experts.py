@@ -99,11 +99,9 @@ def test_sinkhorn_copes_with_a_router_that_has_collapsed(braise, base, tmp_path)
     weights = load_file(base / "model.safetensors")
     weights["model.layers.0.block_sparse_moe.gate.weight"][0, 0] = 1000
     save_file(weights, collapsed / "model.safetensors")
-    run = tuning(
-        braise, "run", collapsed, tokenized_rows(3), "model.moe_z_loss_coeff=0", "trainer.max_steps=1"
-    )
+    overrides = ["model.moe_load_balancing=sinkhorn", "model.moe_z_loss_coeff=0", "trainer.max_steps=1"]
+    run = tuning(braise, "run", collapsed, tokenized_rows(3), *overrides)
     assert 0 < run.train().metrics[0]["grad_norm"] < float("inf")
-    assert "model.moe_load_balancing=aux_loss" in run.result.stderr
 
 
 def merge(weights, adapter, sign=1):
@@ -130,7 +128,8 @@ def test_each_expert_has_its_own_adapter(braise, tmp_path, method):
 
     # Taking the adapters out of the merged export leaves the base that training saw.
     trained = load_file(run.folder / "adapter/adapter_model.safetensors")
-    seen = merge(load_file(run.folder / "model/model.safetensors"), trained, sign=-1)
+    export = run.folder / "model" if method == "lora" else run.merged_as_trained()
+    seen = merge(load_file(export / "model.safetensors"), trained, sign=-1)
     for name, weight in load_file(base / "model.safetensors").items():
         if method == "qlora_4bit" and name.split(".")[-2] in TARGETS:
             codes = quantize_4bit(weight, blocksize=64, compress_statistics=True, quant_type="nf4")
@@ -154,7 +153,7 @@ def test_each_expert_has_its_own_adapter(braise, tmp_path, method):
     assert_close_tensors(run.first_gradients(), wanted)
 
     ours = run.logits(PROMPT)
-    assert relative_error(ours, logits(load(run.folder / "model"))) < 1e-5
+    assert relative_error(ours, logits(load(export))) < 1e-5
     if method == "lora":
         assert (
             relative_error(ours, logits(PeftModel.from_pretrained(load(base), run.folder / "adapter"))) < 1e-5

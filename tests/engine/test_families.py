@@ -102,8 +102,8 @@ def test_qlora_quantizes_whole_tensors_as_bitsandbytes_does(braise, tmp_path, va
     overrides = [*adapting(adapter, "qlora_4bit"), "model.peft.dropout=0", "trainer.max_steps=2"]
     run = tuning(braise, "run", base, rows, *overrides).train()
 
-    # Taking the adapters out of the merged export leaves the base that training saw.
-    seen = PeftModel.from_pretrained(load(run.folder / "model"), run.folder / "adapter")
+    # Taking the adapters out of this export leaves the base that training saw.
+    seen = PeftModel.from_pretrained(load(run.merged_as_trained()), run.folder / "adapter")
     quantized = load(base)
     layers = {
         name: layer for name, layer in seen.base_model.model.named_modules() if hasattr(layer, "lora_A")

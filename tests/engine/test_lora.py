@@ -123,7 +123,8 @@ def test_qlora_is_lora_on_the_base_that_bitsandbytes_would_hold(braise, tmp_path
     run.train()
 
     # Taking the adapters out of the merged export leaves the base that training saw.
-    seen = load_file(run.folder / "model/model.safetensors")
+    as_trained = run.merged_as_trained()
+    seen = load_file(as_trained / "model.safetensors")
     trained = load_file(run.folder / "adapter/adapter_model.safetensors")
     quantized = load(base)
     for name, weight in quantized.named_parameters():
@@ -140,11 +141,14 @@ def test_qlora_is_lora_on_the_base_that_bitsandbytes_would_hold(braise, tmp_path
             assert torch.equal(seen[name], weight)
     reference = PeftModel.from_pretrained(quantized, adapter, is_trainable=True)
     assert_matches(run, train_reference(reference, in_steps(rows)))
-    assert relative_error(run.logits(PROMPT), logits(load(run.folder / "model"))) < 1e-5
+    assert relative_error(run.logits(PROMPT), logits(load(as_trained))) < 1e-5
 
-    assert_same_bits(load_file(export(run, "again") / "model.safetensors"), seen)
+    again, first = (
+        load_file(folder / "model.safetensors") for folder in (export(run, "again"), run.folder / "model")
+    )
+    assert_same_bits(again, first)
     on_original = logits(PeftModel.from_pretrained(load(base), export(run, "exported", "--adapter")))
-    assert relative_error(logits(load(export(run, "original", "--base", "original"))), on_original) < 1e-5
+    assert relative_error(logits(load(run.folder / "model")), on_original) < 1e-5
 
 
 @pytest.mark.parametrize("method", [[], LORA, QLORA], ids=["full", "lora", "qlora"])

@@ -59,14 +59,16 @@ def test_repeated_steps_that_are_not_finite_end_the_run_across_a_resume(poisoned
     run = poisoned("run", "1x2xx3x45", f"{POLICY}.save_top_k=1").train("trainer.max_steps=3")
     message = run.train(status=1).result.stderr
     assert "not finite at step 7" in message
-    assert re.search(r"last good checkpoint is \S+step_6", message)
-    assert list(run.checkpoints) == [6]
+    assert re.search(r"last good checkpoint is \S+step_3", message)
+    assert list(run.checkpoints) == [3]  # No finite step has tried out the weights of step 6.
 
 
 def test_a_last_step_that_is_not_finite_is_saved_but_not_exported(poisoned):
     run = poisoned("run", "12x", f"{POLICY}.save_top_k=1").train(status=1)
     assert "the last step, 3, is not finite" in run.result.stderr
-    assert list(run.checkpoints) == [2, 3]
+    assert list(run.checkpoints) == [1]
+    run.braise("export", run.folder / "checkpoints/peft_sharded/unproven_1_step_3", "--output", "anyway")
+    assert (run.braise.folder / "anyway/model.safetensors").exists()
     assert "the last step, 3, is not finite" in run.train(status=1).result.stderr
     assert not (run.folder / "model").exists()
 

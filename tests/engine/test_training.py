@@ -327,12 +327,9 @@ def test_norms_can_be_spared_the_weight_decay(braise, tmp_path):
         )
 
 
-@pytest.mark.parametrize("data", ["rows.jsonl", "text.txt"])
-def test_a_forgotten_tokenizer_is_pointed_out_and_not_exported_for_other_ids(braise, tmp_path, data):
+def test_rows_that_came_tokenized_are_exported_without_a_tokenizer(braise, tmp_path):
     write_json_lines(tmp_path / "rows.jsonl", tokenized_rows(6, vocabulary=2000))
-    (tmp_path / "text.txt").write_text("Some text. " * 30)
-    run = Run(braise, "run", *TINY, "model.vocab_size=2000", f"model.data.train_dir={data}")
-    assert "use 259 of the model's 2000 ids" in run.train("trainer.max_steps=1").result.stderr
-    run.train("trainer.max_steps=2")
-    end = json.loads((run.folder / "model/config.json").read_text()).get("eos_token_id")
-    assert (run.folder / "model/tokenizer.json").exists() == (end == 257) == (data == "text.txt")
+    run = Run(braise, "run", *TINY, "model.vocab_size=2000", "model.data.train_dir=rows.jsonl")
+    run.train("trainer.max_steps=1").train("trainer.max_steps=2")
+    assert json.loads((run.folder / "model/config.json").read_text()).get("eos_token_id") is None
+    assert not (run.folder / "model/tokenizer.json").exists()

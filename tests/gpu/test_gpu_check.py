@@ -71,7 +71,7 @@ def test_a_run_that_is_out_of_time_says_what_is_left(tmp_path):
 @pytest.mark.parametrize("recipe", ["training/pretrain", "fine-tuning/lora"])
 def test_the_benchmarks_have_their_recipes_settings(braise, scripts, recipe):
     base = save_tiny_llama(braise.folder / "base", max_position_embeddings=4096)
-    data = write_json_lines(braise.folder / "rows.jsonl", tokenized_rows(40))
+    data = write_json_lines(braise.folder / "rows.jsonl", tokenized_rows(400))
     words = [
         "run",
         recipe,

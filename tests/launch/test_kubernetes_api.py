@@ -120,6 +120,33 @@ class TestWithoutKubeflow:
     def test_the_server_accepts_an_indexed_job_with_every_key(self, cluster, braise):
         assert_server_accepts(cluster, braise, "Job", "cluster.kind=Job")
 
+    def test_a_namespace_that_does_not_exist_is_named(self, braise, space):
+        assert braise.json("list-jobs", "-n", space) == {"jobs": []}
+        assert "the namespace typo does not exist" in braise.refuses("list-jobs", "-n", "typo")
+
+    @pytest.mark.parametrize("offered", ["aws.amazon.com/neuron", "aws.amazon.com/neurondevice"])
+    def test_trainium_pods_ask_by_the_name_that_the_nodes_offer(self, cluster, braise, space, offered):
+        (braise.folder / "train.py").touch()
+        cluster.create(resource("Node", "trn", status={"allocatable": {offered: "16"}}), space=space)
+        try:
+            script = ["training_cfg.entry_script=train.py", "training_cfg.run.name=script"]
+            braise("run", *script, *run_words(braise, space, "instance_type=trn1.32xlarge")[2:])
+        finally:
+            cluster.kubectl("delete", "node", "trn")
+        (job,) = cluster.get("jobs", "-n", space)
+        assert container_of(job)["resources"]["limits"] == {offered: "16"}
+
+    def test_efa_that_the_pods_will_not_ask_for_is_pointed_out(self, cluster, braise, space):
+        words = run_words(braise, space, "trainer.num_nodes=2", "trainer.devices=8")
+        cluster.create(
+            resource("Node", "p5", status={"allocatable": {"vpc.amazonaws.com/efa": "32"}}), space=space
+        )
+        try:
+            assert "the nodes have EFA" in braise(*words).stderr
+            assert "EFA" not in braise(*words, "run.name=named", "instance_type=p5.48xlarge").stderr
+        finally:
+            cluster.kubectl("delete", "node", "p5")
+
     def test_a_job_from_submission_to_cancel(self, cluster, braise, space):
         braise(
             *run_words(braise, space, "trainer.num_nodes=2", "model.optim.lr=0.25", "env_vars.MY_TOKEN=abc")

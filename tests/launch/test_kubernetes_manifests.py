@@ -70,19 +70,20 @@ def required_labels(job):
     ("overrides", "resources"),
     [
         (
-            ["trainer.num_nodes=2", "trainer.devices=8"],
+            ["trainer.num_nodes=2", "trainer.devices=8", "instance_type=p5.48xlarge"],
             {"nvidia.com/gpu": "8", "vpc.amazonaws.com/efa": "32"},
         ),
         (
             ["trainer.num_nodes=2", "trainer.devices=8", "instance_type=ml.p4d.24xlarge"],
             {"nvidia.com/gpu": "8", "vpc.amazonaws.com/efa": "4"},
         ),
-        (["trainer.num_nodes=2", "trainer.devices=2"], {"nvidia.com/gpu": "2"}),
+        (["trainer.num_nodes=2", "trainer.devices=2", "instance_type=p5.48xlarge"], {"nvidia.com/gpu": "2"}),
         (["trainer.num_nodes=2", "trainer.accelerator=cpu"], None),
         (
             [
                 "trainer.num_nodes=2",
                 "trainer.devices=8",
+                "instance_type=p5.48xlarge",
                 "cluster.resources={vpc.amazonaws.com/efa:0,memory:9Gi}",
             ],
             {"nvidia.com/gpu": "8", "memory": "9Gi"},
@@ -97,7 +98,7 @@ def test_resources_follow_the_instance(braise, overrides, resources):
 def test_trainium_asks_for_chips_and_not_cores(braise):
     objects = start(braise, *SCRIPT[:-1], "ml.trn1.32xlarge")
     limits = container_of(objects["PyTorchJob"])["resources"]["limits"]
-    assert limits == {"aws.amazon.com/neurondevice": "16", "vpc.amazonaws.com/efa": "8"}
+    assert limits == {"aws.amazon.com/neuron": "16", "vpc.amazonaws.com/efa": "8"}
     assert frozen(objects)["tasks_per_node"] == 32
 
 
@@ -113,7 +114,7 @@ def test_a_trainium_recipe_runs_neurons_own_trainer(braise):
     )
     container = container_of(objects["PyTorchJob"])
     assert container["resources"]["limits"] == {
-        "aws.amazon.com/neurondevice": "16",
+        "aws.amazon.com/neuron": "16",
         "vpc.amazonaws.com/efa": "8",
     }
     assert (container["command"], workers(objects)["replicas"]) == (["bash", "/etc/braise/start.sh"], 4)
@@ -396,7 +397,7 @@ def test_start_job_mistakes(braise, flags, message):
 
 def test_start_job_refuses_a_recipe_that_cannot_fit(braise):
     flags = ["--recipe", tiny_recipe(braise.folder), "--image", "img", "--override-parameters"]
-    flags += ["model.hidden_size=8192 model.intermediate_size=28672 model.num_hidden_layers=80"]
+    flags += ["model.hidden_size=8192 model.intermediate_size=28672 model.num_hidden_layers=80 gpu_type=h100"]
     assert "--ignore-memory" in braise.refuses("start-job", "--dry-run", *flags)
     assert "PyTorchJob" in start(braise, *flags, "--ignore-memory")
 
@@ -480,7 +481,7 @@ def test_a_dry_run_marks_what_a_submission_still_needs(braise):
 def test_a_pod_that_is_always_killed_ends_the_job(braise):
     claim = f"cluster.persistent_volume_claims=[{{claimName:a,mountPath:{braise.folder}}}]"
     (braise.folder / "submission.json").write_text(
-        json.dumps(frozen(render(braise, claim, "trainer.num_nodes=2")))
+        json.dumps(frozen(render(braise, claim, "trainer.num_nodes=2", "trainer.accelerator=cpu")))
     )
     # It waits for a node 0 that never comes.
     place = {"NODE_RANK": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_ports(1)[0])}

@@ -62,12 +62,11 @@ def test_two_nodes_match_the_local_loss(tmp_path, gres):
         braise = slurm.braise(tmp_path)
         braise(*RUN, "run.name=here")
         secrets = [f"model.hf_access_token={MARKER}", f"env_vars.WANDB_API_KEY={MARKER}"]
-        job = braise.json(*SUBMIT, "trainer.accelerator=auto", "trainer.precision=32", *secrets)
+        job = braise.json(*SUBMIT, *secrets)
         status = follow(braise, job)
         assert (status["state"], status["step"], status["exit_status"]) == ("completed", 6, 0), status["log"]
         assert series(tmp_path, "tiny") == pytest.approx(series(tmp_path, "here"), rel=1e-5)
         assert slurm.field(job, "NodeList") == "n[1-2]"
-        assert ("gpu:1" in slurm.field(job, "tres-per-node")) == gres
         assert [attempt["nodes"] for attempt in status["attempts"]] == [2]
         assert 0 < status["training_share"] < 1
         assert f"{braise('--version').stdout.strip()} starts job {job['id']}" in status["log"]
@@ -77,6 +76,12 @@ def test_two_nodes_match_the_local_loss(tmp_path, gres):
         ]
         assert not files_holding(MARKER, tmp_path, Path(os.environ["XDG_STATE_HOME"]))
         assert_scripts_are_clean(job["launch_dir"])
+
+        (tmp_path / "script.sh").write_text("true\n")
+        script = ["training_cfg.entry_script=script.sh", "training_cfg.run.ntasks_per_node=1"]
+        job = braise.json("run", *script, "cluster=slurm")
+        assert follow(braise, job)["state"] == "completed"
+        assert ("gpu:1" in slurm.field(job, "tres-per-node")) == gres
 
 
 def test_a_pytorch_script_averages_gradients_across_nodes(braise, tmp_path):

@@ -109,11 +109,16 @@ def test_keys_become_directives(braise):
 )
 def test_gpus_are_asked_for_only_where_they_are_gres(braise, calls, listing, asks):
     write_program(calls.folder / "sinfo", f"#!/bin/sh\necho '{listing}'\n")
-    assert ("--gpus-per-node=8" in directives(render(braise, GPU, "trainer.devices=auto"))) == asks
+    write_program(calls.folder / "sbatch", '#!/bin/sh\nfor last; do :; done; cp "$last" submitted; echo 7\n')
+    (braise.folder / "train.py").touch()
+    braise("run", "training_cfg.entry_script=train.py", "cluster=slurm")
+    assert ("--gpus-per-node=8" in directives({"batch": (braise.folder / "submitted").read_text()})) == asks
 
 
 def test_the_network_variables_yield_to_the_users(braise):
-    script = render(braise, GPU, TWO_NODES, "env_vars.NCCL_SOCKET_IFNAME=ib0")["train_script.sh"]
+    script = render(braise, GPU, TWO_NODES, "instance_type=p5.48xlarge", "env_vars.NCCL_SOCKET_IFNAME=ib0")[
+        "train_script.sh"
+    ]
     shown = script.replace("\nexec ", "\nenv; : ")
     place = {"SLURM_STEP_NODELIST": "a[08-11]x[2,4],b", "SLURM_NODEID": "1", "SLURM_NNODES": "2"}
     result = subprocess.run(

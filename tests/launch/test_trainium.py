@@ -216,7 +216,7 @@ def test_kubernetes_admits_the_job(tmp_path, test_data):
     objects = read_manifests(files.values())
     limits = container_of(objects["PyTorchJob"])["resources"]["limits"]
     assert {name: int(count) for name, count in limits.items()} == {
-        "aws.amazon.com/neurondevice": 16,
+        "aws.amazon.com/neuron": 16,
         "vpc.amazonaws.com/efa": 8,
     }
     assert yaml.safe_load(objects["ConfigMap"]["data"]["neuron-recipe.yaml"])["compiler_cache_url"] == (

@@ -56,6 +56,7 @@ class Trainings:
             f"model.data.train_dir={write_json_lines(folder / 'train.jsonl', pairs(60, 0))}",
             f"model.data.val_dir={write_json_lines(folder / 'val.jsonl', pairs(9, 1))}",
             "model.data.tokenizer_name=bytes",
+            "model.data.pair_separator=''",
             "model.global_batch_size=5",
             "model.train_batch_size=1",
             f"model.lr_decay_iters={STEPS}",

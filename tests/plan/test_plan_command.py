@@ -167,9 +167,9 @@ def test_a_gpu_s_attention_has_room_for_each_query_head_s_keys(braise):
 
 
 def test_gpus_that_would_stand_idle_are_pointed_out(braise, on_slurm):
-    launch = ["run", "fine-tuning/lora", *on_slurm]
-    assert "uses 1 of the 8 GPUs" in braise(*launch).stderr
-    assert "GPUs of each" not in braise(*launch, "trainer.devices=auto").stderr
+    launch = ["run", "fine-tuning/lora", *on_slurm, "instance_type=p5.48xlarge"]
+    assert "uses 1 of the 8 GPUs" in braise(*launch, "trainer.devices=1").stderr
+    assert "GPUs of each" not in braise(*launch).stderr
     eight = [*launch, "trainer.devices=8"]
     assert "so 5 of them would do no useful work" in braise(*eight, "model.global_batch_size=3").stderr
     assert "useful work" not in braise(*eight, "model.global_batch_size=8").stderr

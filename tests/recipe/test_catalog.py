@@ -251,11 +251,10 @@ def closed_bucket():
 def expected_needs(entry, cluster, form):
     name = entry["name"]
     on_trainium = "trn1" in name and form != "root"  # Upstream's root names a GPU instance.
-    is_synthetic = entry["model"] in ("llama-3.2-1b", "llama-3.2-3b") or "megatron" in name
     needs = set()
     if cluster == "sm_jobs" or (cluster == "k8s" and not on_trainium):
         needs |= {"container"}
-    if cluster == "k8s" and not is_synthetic:
+    if cluster == "k8s":
         needs |= {"cluster.persistent_volume_claims"}
     if on_trainium and "trn1x4" not in name:
         needs |= {"exp_manager.checkpoint_callback_params.save_last"}

@@ -188,7 +188,7 @@ def test_trainium_fine_tuning_starts_from_a_model_and_joins_its_pairs(braise, tm
     words += ["model.num_layers=null", "model.hidden_size=null", "data.dev_choose_samples=5"]
     assert braise.json("data", "prepare", *words)["train"]["records"] == 5
     first = braise.json("data", "preview", *words)[0]
-    assert gpt3.decode(first["input_ids"], skip_special_tokens=False) == "0+1=1<|endoftext|>"
+    assert gpt3.decode(first["input_ids"], skip_special_tokens=False) == "0+1=\n\n1<|endoftext|>"
     job = planned_job(braise, *words)
     assert (job["model"]["weights_dir"], job["checkpoint"]["resume_from"]) == (str(base), "")
     assert (job["data"]["row_length"], job["batch"]["global_rows"]) == (4096, 64)

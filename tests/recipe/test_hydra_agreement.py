@@ -77,7 +77,12 @@ def test_every_upstream_recipe(braise, upstream):
         assert typed(json.loads(result.stdout)) == typed(expected), name
         assert result.stderr == "", "the table of keys must know all that upstream's recipes hold"
 
-        # Our own root and cluster files give the same, but for the recipe's name.
+        # Our own root and cluster files give the same, but for the recipe's name and three defaults.
+        if cluster == "slurm":
+            expected["cluster"]["job_name_prefix"] = None
+        if cluster == "sm_jobs":
+            arguments = expected["cluster"]["sm_jobs_config"]["additional_estimator_kwargs"]
+            arguments |= {"max_run": None, "enable_remote_debug": False}
         path = upstream / "recipes" / f"{name}.yaml"
         ours = braise("config", path, f"cluster={cluster}", "base_results_dir=out").stdout
         assert typed(yaml.safe_load(ours)) == typed({**expected, "training_config": str(path)}), name

@@ -99,8 +99,10 @@ def test_a_stored_record_of_attempts_is_continued(braise):
 
 def test_a_stored_submission_runs_on_a_node(braise):
     submission = json.loads((HERE / "version-1-records/submission.json").read_text())
-    # It starts a new run, whose precision would otherwise follow from this CPU.
-    submission["configuration"]["recipes"]["trainer"]["precision"] = 32
+    # It starts a new run, which would otherwise take today's defaults.
+    recipe = submission["configuration"]["recipes"]
+    recipe["trainer"]["precision"] = 32
+    recipe["model"] |= {"global_batch_size": 2, "optim": {"sched": {"warmup_steps": 500}}}
     (braise.folder / "submission.json").write_text(json.dumps(submission))
     braise("node", braise.folder)
     assert series(braise.folder / "results/tiny", "loss") == pytest.approx([5.581450, 5.569510], rel=1e-5)

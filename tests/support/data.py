@@ -86,7 +86,7 @@ def labelled(*runs):
 
 
 def byte_pair(prompt, completion):
-    return labelled([START, *prompt.encode()], [*completion.encode(), END])
+    return labelled([START, *prompt.encode(), *b"\n\n"], [*completion.encode(), END])
 
 
 def documents(rows):

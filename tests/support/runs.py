@@ -17,6 +17,7 @@ model:
   train_batch_size: 3
   max_context_width: 64
   activation_checkpointing: false
+  data: {{packing: true}}
   optim:
     lr: 1e-3
     weight_decay: 0.1
@@ -63,6 +64,12 @@ class Run:
     def train(self, *overrides, **options):
         self.result = self.braise(*self.words, *overrides, **options)
         return self
+
+    def merged_as_trained(self):
+        """The folder of a QLoRA run's adapter merged into the dequantized base that training saw."""
+        output = self.braise.folder / f"{self.folder.name}-as-trained"
+        self.braise("export", self.folder, "--base", "trained", "--dtype", "fp32", "--output", output)
+        return output
 
     def prepare(self, *overrides):
         """The path of a job.json for the engine; nothing is trained."""

@@ -43,7 +43,7 @@ def make_tokenizer(template):
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template, **named)
 
 
-def save_tiny_mllama(folder, template=TEMPLATE):
+def save_tiny_mllama(folder, template=TEMPLATE, **tower):
     """Sizes are awkward, and every norm, bias and gate is random, so that no path is shut."""
     text = {
         "vocab_size": IMAGE,
@@ -73,7 +73,7 @@ def save_tiny_mllama(folder, template=TEMPLATE):
     }
     torch.manual_seed(0)
     model = MllamaForConditionalGeneration(
-        MllamaConfig(text_config=text, vision_config=vision, image_token_index=IMAGE)
+        MllamaConfig(text_config=text, vision_config=vision | tower, image_token_index=IMAGE)
     )
     with torch.no_grad():
         for parameter in model.parameters():

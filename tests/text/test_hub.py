@@ -5,6 +5,7 @@ import json
 import os
 import random
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -43,6 +44,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.send_content(hub, self.path.removeprefix("/content/"))
         model, _, rest = self.path[1:].partition("/resolve/")
         name = rest.partition("/")[2]
+        if hub.refusals:
+            return self.reply(*hub.refusals.pop(0))
         if model != MODEL:
             return self.reply(401, {"X-Error-Code": "RepoNotFound"})
         if hub.gated and self.headers["Authorization"] != f"Bearer {TOKEN}":
@@ -89,6 +92,7 @@ class Hub:
         }
         self.gated = False
         self.faults = []  # What goes wrong with the next requests to the storage.
+        self.refusals = []  # The status and headers of the next answers at the front.
         self.header_changes = {}
         self.etags = {}
         self.requests = []
@@ -292,6 +296,27 @@ def test_gated_missing_and_pickled_models_each_have_their_message(hub):
     for token in ("hf_wrong", "hf_wrong\nX-Other: 1"):
         message = hub.refuses(HF_TOKEN=token)
         assert "token" in message and "hf_wrong" not in message
+
+
+def test_a_rate_limit_is_waited_out(hub):
+    hub.refusals = [(429, {"RateLimit": '"resolvers";r=0;t=2'})]
+    began = time.monotonic()
+    assert contents(hub.find(CONFIG_AND_TOKENIZER)) == SMALL_FILES
+    assert time.monotonic() - began > 2
+
+
+@pytest.mark.parametrize(("status", "advice"), [(401, "hf auth login"), (403, "fine-grained")])
+def test_a_bad_token_is_not_called_a_misspelt_model(hub, status, advice):
+    hub.refusals = [(status, {"X-Error-Message": "The reason"})]
+    message = hub.refuses(HF_TOKEN=TOKEN)
+    assert advice in message and "The reason" in message and "spelling" not in message
+
+
+def test_a_file_that_only_xet_serves_is_left_to_the_hubs_own_client(hub):
+    hub.find(CONFIG_AND_TOKENIZER)
+    hub.header_changes = {"X-Linked-Size": 51 * 10**9}
+    assert f"hf download {MODEL}" in hub.refuses()
+    assert hub.weight_ranges() == []
 
 
 def test_local_paths_never_reach_the_network(hub):

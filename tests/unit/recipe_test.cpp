@@ -189,7 +189,9 @@ const std::vector<Mapping>& mappings() {
       {"trainer.devices=8 model.tensor_model_parallel_degree=2 model.context_parallel_degree=2",
        "/parallel/shard_degree", 4},
       {"trainer.devices=8 model.tensor_model_parallel_degree=2 model.context_parallel_degree=2",
-       "/batch/global_rows", 4},
+       "/batch/global_rows", 8},
+      {"trainer.devices=8 model.tensor_model_parallel_degree=2 model.train_batch_size=3",
+       "/batch/global_rows", 12},
       {"trainer.devices=6 model.pipeline_model_parallel_degree=2 trainer.accumulate_grad_batches=5",
        "/batch/global_rows", 30},
       {"model.forward_prefetch=false", "/parallel/prefetch", false},
@@ -366,7 +368,8 @@ TEST_F(Recipe, SurprisesEarnWarnings) {
   EXPECT_TRUE(
       mentions(warnings("small.yaml", {"model.data.use_synthetic_data=true"}), "train_dir is not read"));
   EXPECT_TRUE(mentions(warnings("small.yaml", {"model.fp8=true", "use_smp_model=false"}), "turned off"));
-  EXPECT_TRUE(mentions(warnings("small.yaml", {}), "ends before the rate reaches"));
+  EXPECT_TRUE(mentions(warnings("small.yaml", {"model.optim.sched.warmup_steps=500"}),
+                       "ends before the rate reaches"));
   EXPECT_TRUE(mentions(warnings("small.yaml", {"model.optim.lr=3e4"}), "minus missing"));
   EXPECT_TRUE(
       mentions(warnings("fine-tuning/sft", tuning({"model.rope_theta=10000"})), "differs from the config"));
@@ -396,7 +399,9 @@ TEST_F(Recipe, TrainedWeightsKeepTheirTokenizerAndLength) {
   Json config = read_json("llama/config.json");
   config["max_position_embeddings"] = 512;
   write_json("llama/config.json", config);
-  EXPECT_TRUE(mentions(warnings("fine-tuning/sft", tuning({})), "is 1024, but hub/llama was made for 512"));
+  EXPECT_EQ(warnings("fine-tuning/sft", tuning({})), "");
+  EXPECT_TRUE(mentions(warnings("fine-tuning/sft", tuning({"model.max_context_width=1024"})),
+                       "is 1024, but hub/llama was made for 512"));
   EXPECT_EQ(warnings("training/pretrain", other), "");
 }
 

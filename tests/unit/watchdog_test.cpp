@@ -101,7 +101,7 @@ TEST(Watchdog, ReportsASlowRankOnceAndNoRankThatHasMoreToDo) {
 }
 
 TEST(Nodes, AFaultThatWouldRepeatIsOneOnEveryNode) {
-  const int port = own_port(listen_for("127.0.0.1", 0));
+  const int port = own_port(listen_for("127.0.0.1", "", 0));
   const auto act_as = [port](int64_t rank) {
     Nodes nodes({.rank = rank, .count = 2, .master_address = "127.0.0.1", .master_port = port}, "job",
                 {.join_timeout_seconds = 30});

@@ -14,7 +14,7 @@ from support.runs import RECIPE, TINY, Run
 from support.shards import read_shards
 from support.vision import END, IMAGE, START, encoded, picture, save_tiny_mllama
 from tokenizers import Tokenizer, models
-from transformers import AutoProcessor
+from transformers import AutoConfig, AutoProcessor
 
 CAT, DOG = encoded(picture(20, 31), "JPEG"), encoded(picture(9, 7))
 QUESTION = [{"type": "image"}, {"type": "text", "text": "Who?"}]
@@ -126,7 +126,8 @@ def test_every_shape_gives_the_same_shards(album):
 def test_without_a_template_images_come_before_the_start_token(braise, tmp_path):
     album = Album(braise, save_tiny_mllama(tmp_path / "base", template=None))
     caption, pair = album.preview(
-        [{"image": "cat.jpg", "text": "A cat."}, {"image": "cat.jpg", "prompt": "A", "completion": " cat."}]
+        [{"image": "cat.jpg", "text": "A cat."}, {"image": "cat.jpg", "prompt": "A", "completion": " cat."}],
+        "model.data.pair_separator=''",
     )
     processor = AutoProcessor.from_pretrained(album.model)
     ids = processor(images=picture(9, 9), text="<|image|>A cat.", add_special_tokens=False)["input_ids"][0]
@@ -142,7 +143,9 @@ def test_packing_stops_at_images_per_row_and_truncation_drops_images(album, shuf
     cut = {"messages": CHAT + late, "images": ["dog.png", "cat.jpg"]}
     three = {"question": "Who?", "answer": "All.", "images": ["dog.png"] * 3}
     prepared = album.prepare(
-        [RECORD] * 3 + [cut, three], "model.data.images_per_row=2", f"model.data.shuffle={shuffle}"
+        [RECORD] * 3 + [cut, three],
+        "model.data.images_per_row=2",
+        f"model.data.shuffle={shuffle}",
     )
     folder = Path(prepared["train_shards"])
     assert [row["ids"].count(IMAGE) for row in read_shards(folder)] == [2, 1, 1, 3]
@@ -221,15 +224,23 @@ def test_damage_to_stored_images_is_refused(album, name, place):
     assert "prepare the data again" in album.braise("run", *album.words([RECORD] * 2), status=1).stderr
 
 
-def test_the_released_choice_of_tower_layers_is_warned_of(album, mllama, tmp_path):
-    album.model = shutil.copytree(mllama, tmp_path / "released")
-    config = json.loads((album.model / "config.json").read_text())
-    for layers, warned in [([3, 7, 15, 23, 30], True), ([2, 6, 14, 22, 29], False)]:
-        config["vision_config"].update(
-            num_hidden_layers=32, intermediate_layers_indices=layers, vision_output_dim=6 * 21
-        )
-        (album.model / "config.json").write_text(json.dumps(config))
-        assert ("Meta's own code" in album.braise("plan", *album.words([RECORD])).stderr) == warned
+def test_metas_weights_get_the_tower_layers_that_they_were_trained_on(album, tmp_path):
+    listed = [3, 7, 15, 23, 30]
+    album.model = save_tiny_mllama(
+        tmp_path / "released",
+        num_hidden_layers=32,
+        intermediate_layers_indices=listed,
+        vision_output_dim=6 * 21,
+    )
+    album.braise("run", *album.words([RECORD] * 2, "trainer.max_steps=1", "run.name=first"))
+    album.model = tmp_path / "results/first/model"
+    album.braise("run", *album.words([RECORD] * 2, "trainer.max_steps=1", "run.name=again"))
+    for run in (tmp_path / "results/first", tmp_path / "results/again"):
+        trained = json.loads((run / "job.json").read_text())["model"]["architecture"]["vision"][
+            "feature_layers"
+        ]
+        exported = AutoConfig.from_pretrained(run / "model").vision_config.intermediate_layers_indices
+        assert trained == exported == [layer - 1 for layer in listed]
 
 
 def test_a_random_start_does_not_take_a_word_for_the_image_token(braise, tmp_path):

@@ -178,7 +178,8 @@ def test_qlora_starts_from_the_base_that_bitsandbytes_would_hold(lessons):
     quantized = mean_loss(model, lessons.rows[:3]).item()
     assert abs(run.metrics[0]["loss"] - quantized) < 0.05 * abs(plain - quantized)
     assert (
-        relative_error(lessons.own_logits(run), lessons.all_logits(load_mllama(run.folder / "model"))) < 1e-5
+        relative_error(lessons.own_logits(run), lessons.all_logits(load_mllama(run.merged_as_trained())))
+        < 1e-5
     )
 
 

@@ -4,6 +4,7 @@ trainer: {num_nodes: 2}
 model:
   max_context_width: 131072
   train_batch_size: 1
+  max_global_batch_size: 1
   context_parallel_degree: 16
   shard_degree: 16
   offload_activations: true

@@ -4,5 +4,6 @@ trainer: {num_nodes: 6}
 model:
   max_context_width: 16384
   train_batch_size: 1
+  max_global_batch_size: 48
   shard_degree: 48
   offload_activations: true

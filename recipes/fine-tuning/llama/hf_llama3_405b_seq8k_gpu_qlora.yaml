@@ -4,5 +4,6 @@ trainer: {num_nodes: 2}
 model:
   max_context_width: 8192
   train_batch_size: 1
+  max_global_batch_size: 16
   shard_degree: 16
   offload_activations: true

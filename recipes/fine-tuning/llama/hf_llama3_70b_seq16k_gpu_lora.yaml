@@ -4,4 +4,5 @@ trainer: {num_nodes: 2}
 model:
   max_context_width: 16384
   train_batch_size: 1
+  max_global_batch_size: 16
   shard_degree: 16

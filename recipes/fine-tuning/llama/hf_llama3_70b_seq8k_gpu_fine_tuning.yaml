@@ -4,6 +4,7 @@ trainer: {num_nodes: 10}
 model:
   max_context_width: 8192
   train_batch_size: 1
+  max_global_batch_size: 40
   tensor_model_parallel_degree: 2
   shard_degree: 40
   fp8: true

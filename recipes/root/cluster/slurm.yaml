@@ -1,7 +1,7 @@
 # A Slurm cluster. The keys and their defaults are those of HyperPod recipes.
 exclusive: true
 mem: 0
-job_name_prefix: sagemaker-
+job_name_prefix: null  # On AWS "sagemaker-", as upstream.
 slurm_create_submission_file_only: false
 stderr_to_stdout: true
 srun_args: null

@@ -4,6 +4,6 @@ trainer: {num_nodes: 2}
 model:
   max_context_width: 2048
   train_batch_size: 1
+  max_global_batch_size: 16
   shard_degree: 16
-  lr_decay_iters: 47683
-  optim: {lr: 2e-4, betas: [0.9, 0.98], sched: {warmup_steps: 500, min_lr: 2e-5}}
+  optim: {lr: 2e-4, betas: [0.9, 0.98], sched: {warmup_steps: null, min_lr: 2e-5}}

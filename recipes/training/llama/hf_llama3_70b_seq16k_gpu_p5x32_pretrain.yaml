@@ -4,6 +4,7 @@ trainer: {num_nodes: 32}
 model:
   max_context_width: 16384
   train_batch_size: 1
+  max_global_batch_size: 128
   context_parallel_degree: 2
   shard_degree: 256
   fp8: true

@@ -4,5 +4,6 @@ trainer: {num_nodes: 32}
 model:
   max_context_width: 8192
   train_batch_size: 2
+  max_global_batch_size: 512
   shard_degree: 256
   fp8: true

@@ -4,6 +4,7 @@ trainer: {num_nodes: 32}
 model:
   max_context_width: 8192
   train_batch_size: 1
+  max_global_batch_size: 256
   shard_degree: 256
   offload_activations: true
   optim: {lr: 2e-5, betas: [0.9, 0.98], sched: {min_lr: 2e-6}}

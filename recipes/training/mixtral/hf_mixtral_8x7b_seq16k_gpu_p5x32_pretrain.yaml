@@ -4,5 +4,6 @@ trainer: {num_nodes: 32}
 model:
   max_context_width: 16384
   train_batch_size: 2
+  max_global_batch_size: 512
   sharding_strategy: full_shard
   shard_degree: 128

@@ -4,5 +4,6 @@ trainer: {num_nodes: 32}
 model:
   max_context_width: 8192
   train_batch_size: 4
+  max_global_batch_size: 1024
   sharding_strategy: full_shard
   shard_degree: 128

@@ -70,6 +70,12 @@ void read(const ConfigReader& config, Architecture& model) {
   text.require("dropout", 0);
   config.require("tie_word_embeddings", false);
   VisionTower& tower = model.vision.emplace(read_tower(config.nested("vision_config")));
+  // Meta's weights were trained on the inputs of the layers that their config.json lists, which are the
+  // outputs of those before. An export of ours, which alone has both names for its type, lists outputs.
+  const bool is_ours = config.find("dtype") != nullptr && config.find("torch_dtype") != nullptr;
+  if (!is_ours && tower.feature_layers == VisionTower().feature_layers) {
+    for (int64_t& layer : tower.feature_layers) --layer;
+  }
   tower.cross_attention_layers =
       read_layer_list(text, "cross_attention_layers", usual_cross_attention_layers(40));
   std::erase_if(tower.cross_attention_layers, [&](int64_t layer) { return layer >= model.layers; });

@@ -24,7 +24,9 @@ namespace braise::cuda {
 namespace {
 
 // Dense bf16 TFLOP/s from NVIDIA's data sheets. The first entry that is part of the device's name counts.
-constexpr std::array<std::pair<std::string_view, double>, 7> kPeakTeraflops{{{"H100 PCIe", 756},
+constexpr std::array<std::pair<std::string_view, double>, 9> kPeakTeraflops{{{"B300", 2250},
+                                                                             {"B200", 2250},
+                                                                             {"H100 PCIe", 756},
                                                                              {"H100 NVL", 835},
                                                                              {"H200 NVL", 835},
                                                                              {"H100", 989},

@@ -1,0 +1,66 @@
+#include "job/choices.h"
+
+#include <algorithm>
+
+#include "base/numbers.h"
+
+namespace braise {
+namespace {
+
+// Three epochs then take about a hundred steps, which is what an adapter needs to learn a plain habit.
+constexpr int64_t kStepsInAnEpoch = 32;
+constexpr int64_t kStepsForEachWarmupStep = 10;
+constexpr int64_t kRowMultiple = 128;
+
+}  // namespace
+
+void choose_rows(Job& job, const OpenChoices& choices, const DataSurvey& survey) {
+  DataSpec& data = job.data;
+  if (choices.fits_rows && survey.longest > data.row_length) {
+    data.row_length = std::clamp(round_up(survey.longest, kRowMultiple), data.row_length,
+                                 std::max(data.row_length, choices.longest_row));
+    Architecture& model = job.model.architecture;
+    model.max_positions = std::max(model.max_positions, data.row_length);
+  }
+  if (choices.picks_packing && !survey.has_other_records)
+    data.packing = survey.tokens / data.row_length >= kStepsInAnEpoch * job.batch.global_rows;
+}
+
+void choose_steps(Job& job, const OpenChoices& choices, int64_t rows, int64_t tokens) {
+  if (choices.fits_batch && rows > 0) {
+    // Short rows share the room of a full one, so a step may have more of them.
+    const double rows_to_fill_one =
+        static_cast<double>(job.data.row_length) * static_cast<double>(rows) / static_cast<double>(tokens);
+    const double most =
+        static_cast<double>(job.batch.global_rows) * (job.data.packing ? 1 : std::max(1.0, rows_to_fill_one));
+    job.batch.global_rows = std::min(divide_up(rows, kStepsInAnEpoch), static_cast<int64_t>(most));
+    job.batch.micro_rows = std::min(job.batch.micro_rows, job.batch.global_rows);
+  }
+  if (choices.fits_warmup && (rows > 0 || job.max_steps > 0)) {
+    Job settled = job;
+    if (rows == 0) settled.max_epochs = 0;
+    settle_step_counts(settled, rows);
+    job.schedule.warmup_steps =
+        std::min(job.schedule.warmup_steps, settled.schedule.decay_steps / kStepsForEachWarmupStep);
+  }
+}
+
+void keep_choices(Job& job, OpenChoices& choices, const Job& stored) {
+  const Json before = job_to_json(stored);
+  Json now = job_to_json(job);
+  for (const std::string& field : choices.kept_fields) {
+    const Json::json_pointer place(field);
+    if (before.contains(place) && now.contains(place)) now[place] = before[place];
+  }
+  job = job_from_json(now, "the run's job");
+  if (choices.keeps_step_count && (choices.keeps_epochs || job.max_epochs == stored.max_epochs)) {
+    job.max_steps = stored.max_steps;
+    job.max_epochs = stored.max_epochs;
+  }
+  // A schedule that was as long as the run goes on following the run's length.
+  if (job.schedule.decay_steps == 0 && stored.schedule.decay_steps != stored.max_steps)
+    job.schedule.decay_steps = stored.schedule.decay_steps;
+  choices = {};
+}
+
+}  // namespace braise
