@@ -62,7 +62,7 @@ std::optional<fs::path> replace_own_files(const fs::path& folder, const OwnFiles
     next.commit();
     return std::nullopt;
   }
-  const fs::path old = path_for_kept_files(folder);
+  fs::path old = path_for_kept_files(folder);
   fs::rename(folder, old);
   next.commit();
   if (!fs::is_directory(fs::symlink_status(old))) return old;

@@ -70,6 +70,7 @@ void visit_attention_case(const AttentionShapes& shapes, at::Device device, at::
     return at::randn({tokens, heads, shapes.head_size}, at::dtype(type).device(device));
   };
   std::vector<Documents> batches;
+  batches.reserve(shapes.query_offsets.size());
   for (size_t index = 0; index < shapes.query_offsets.size(); ++index)
     batches.emplace_back(shapes.query_offsets[index], shapes.key_offsets[index], device);
   const auto operation = [&](const Kernels& kernels, const Tensors& in) {

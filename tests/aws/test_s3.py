@@ -426,3 +426,14 @@ def test_an_export_that_the_first_release_uploaded_is_replaced(site):
     assert site.get("final/model.safetensors") == weights(host.run)
     assert site.get("final/README.md") == b"earlier"
     assert "chat_template.jinja" not in site.keys("final")
+
+
+def test_a_stored_record_of_version_2_tells_whose_an_export_is_and_what_has_changed(site):
+    record = json.loads((ROOT / "tests/stored/version-2-records/braise-upload.json").read_text())
+    host = site.host("host")
+    host(*site.words, "trainer.max_steps=2")
+    site.put("final/config.json", b"edited")
+    own = {"identity": json.loads((host.run / "job.json").read_text())["id"]}
+    for change, refusal in [({}, "did not write"), (own, "config.json has changed since")]:
+        site.put("final/.braise-upload.json", json.dumps(record | change).encode())
+        assert refusal in host.refuses(*site.words, f"{FINAL}={site.address}/final")

@@ -61,7 +61,7 @@ def test_the_batch_and_packing_leave_enough_steps(braise, base, count, rows, pac
 
 
 def test_the_device_count_does_not_change_the_training(braise, base):
-    words = tuning(braise, base, pairs(80), "trainer.max_epochs=0.2", "trainer.precision=32")
+    words = tuning(braise, base, pairs(400), "trainer.max_epochs=0.5", "trainer.precision=32")
     braise("run", *words, "run.name=one")
     braise("run", *words, "run.name=two", "trainer.devices=2")
     one, two = (series(braise.folder / "results" / name, "loss") for name in ("one", "two"))
@@ -231,14 +231,12 @@ def test_a_run_says_what_it_starts_from(braise, base):
 
 @pytest.mark.parametrize("method", ["lora", "qlora"])
 def test_an_adapter_is_merged_whole_into_the_original(braise, base, method):
-    overrides = [
-        "trainer.max_steps=3",
-        "trainer.precision=32" if method == "lora" else "trainer.precision=bf16",
-    ]
+    load(base).bfloat16().save_pretrained(base := braise.folder / "halved")
+    overrides = ["trainer.max_steps=3", "trainer.precision=bf16"]
     braise("run", *tuning(braise, base, pairs(4), *overrides, recipe=f"fine-tuning/{method}"))
     run = braise.folder / "results" / method
     assert json.loads((run / "model/config.json").read_text())["dtype"] == "float32"
-    expected = PeftModel.from_pretrained(load(base), run / "adapter").merge_and_unload().state_dict()
+    expected = PeftModel.from_pretrained(load(base).float(), run / "adapter").merge_and_unload().state_dict()
     torch.testing.assert_close(load(run / "model").state_dict(), expected, rtol=0, atol=1e-6)
 
 

@@ -45,6 +45,14 @@ def test_a_stored_job_trains_on_its_stored_shards(braise, stored, name, expected
     assert series(run, "loss")[3] == pytest.approx(expected["losses"][3], rel=1e-3 if name == "fp8" else 1e-5)
 
 
+def test_a_half_done_run_keeps_the_defaults_of_its_release(braise):
+    """Its data has a test file, an empty answer and a long record, and its cache is gone."""
+    shutil.copytree(HERE / "version-1-defaults", braise.folder, dirs_exist_ok=True)
+    expected = json.loads((braise.folder / "half-done.json").read_text())
+    assert f"Resuming after step {expected['stopped_after']}" in braise(*expected["command"]).stderr
+    assert series(braise.folder / "results/lora", "loss") == pytest.approx(expected["losses"], rel=1e-5)
+
+
 def test_a_stored_checkpoint_exports_what_it_did(braise):
     shutil.copytree(HERE / "version-1", braise.folder, symlinks=True, dirs_exist_ok=True)
     braise("export", "results/full/checkpoints/sharded/step_3", "--output", "again")
@@ -52,7 +60,8 @@ def test_a_stored_checkpoint_exports_what_it_did(braise):
     assert before.read_bytes() == after.read_bytes()
 
 
-def test_an_export_with_a_stored_record_is_replaced(braise):
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_export_with_a_stored_record_is_replaced(braise, version):
     shutil.copytree(HERE / "version-1", braise.folder, symlinks=True, dirs_exist_ok=True)
     source = "results/full/checkpoints/full/steps_3"
     output = Path(shutil.copytree(braise.folder / source, braise.folder / "earlier"))
@@ -60,11 +69,12 @@ def test_an_export_with_a_stored_record_is_replaced(braise):
     then, now = (
         xxhash.xxh3_128_hexdigest(f"{root}/{source}".encode()) for root in ("/example", braise.folder)
     )
-    record = (HERE / "version-1-records/braise-export.json").read_text()
+    record = (HERE / f"version-{version}-records/braise-export.json").read_text()
     (output / ".braise-export.json").write_text(record)
     assert "other than an earlier export" in braise.refuses("export", source, "--output", output)
     (output / ".braise-export.json").write_text(record.replace(then, now))
     braise("export", source, "--output", output)
+    assert not list(braise.folder.glob("kept_*/model.safetensors"))
 
 
 @pytest.fixture
