@@ -16,11 +16,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from programs import BRAISE, cpu_has_bf16, read_lines
+from programs import BRAISE, cpu_has_bf16, peer_command, read_lines
 from turns import Trainer, run_in_turns
 
 ROOT = Path(__file__).resolve().parents[1]
-PEER = [sys.executable, str(ROOT / "benchmarks" / "cpu_peer.py")]
+PEER = peer_command("cpu_peer.py")
 KERNELS = BRAISE.with_name("benchmark-kernels")
 PARTS = ["full", "rate", "lora", "qlora", "sharded", "experts", "start"]
 

@@ -18,10 +18,10 @@ from typing import Any
 import torch
 import transformers
 from gsm8k_peer import load_tokenizer, turn
-from programs import BRAISE, braise, cpu_has_bf16, read_lines
+from programs import BRAISE, braise, cpu_has_bf16, peer_command, read_lines
 from turns import Trainer, run_in_turns
 
-PEER = [sys.executable, str(Path(__file__).with_name("gsm8k_peer.py"))]
+PEER = peer_command("gsm8k_peer.py")
 THREADS = len(os.sched_getaffinity(0))
 TARGET = 2.5 if cpu_has_bf16() else 1.9
 # They include loading and compiling, and are left out on both sides.

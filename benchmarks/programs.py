@@ -19,6 +19,12 @@ def braise(folder: Path, *words: str, **variables: str) -> Any:
     return json.loads(result.stdout)
 
 
+def peer_command(script: str) -> list[str]:
+    """By default glibc hands a large tensor's pages back, and PyTorch then has to fault them in again."""
+    heap = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=40000000000:glibc.malloc.hugetlb=1"
+    return ["env", f"GLIBC_TUNABLES={heap}", sys.executable, str(Path(__file__).with_name(script))]
+
+
 def read_lines(path: Path) -> list[Any]:
     return [json.loads(line) for line in path.read_text().splitlines()]
 
