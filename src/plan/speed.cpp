@@ -9,8 +9,7 @@
 namespace braise {
 namespace {
 
-// The share of the peak that a step's arithmetic gets. docs/gpu.md and docs/performance.md have the
-// measurements that lie near the upper ends.
+// The share of the peak that a step's arithmetic is assumed to get.
 struct Efficiency {
   double low, high;
 };
