@@ -7,6 +7,7 @@ from host import Check, EngineRun, Host, Json, require
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from support.models import load
+from support.programs import BIN
 from support.reference import relative_error
 from tasks import (
     ALPHA,
@@ -120,8 +121,11 @@ def lora_parity(host: Host, name: str, quantized: bool) -> str:
     task = Task(host, name, tie_word_embeddings=True)
     adapter = task.add_adapter(quantize_base=quantized)
     run = task.run("run", FP32, {"checkpoint": {"export_last": True}}).train()
-    # Taking the adapters out of the merged export leaves the base that training saw.
-    merged = load_file(run.folder / "model/model.safetensors")
+    # Taking the adapters out of this export leaves the base that training saw.
+    export = run.folder / ("as-trained" if quantized else "model")
+    if quantized:
+        host.execute(BIN / "braise-engine", "export", run.trained_job(), export, "--base", "trained")
+    merged = load_file(export / "model.safetensors")
     trained = run.state("weight")
     base = load(task.base)
     for tensor, weight in base.named_parameters():

@@ -280,15 +280,20 @@ def test_a_large_object_passes_through_little_memory(site):
     host = site.host("host")
     host(*site.words)
     size = 400 << 20
-    with (host.run / "checkpoints/full/steps_6/large.safetensors").open("wb") as large:
+    # Only an export's own files are uploaded, and only files of some kinds are fetched.
+    export = host.run / "checkpoints/full/steps_6"
+    with (export / "large.json").open("wb") as large:
         large.truncate(size)
+    record = json.loads((export / ".braise-export.json").read_text())
+    record["stamps"]["large.json"] = ""
+    (export / ".braise-export.json").write_text(json.dumps(record))
     other = site.host("other")
     model = f"model.hf_model_name_or_path={site.address}/run/full/steps_6"
     # The engine is not the one to be measured, so it has nothing to do.
     for place, words in ((host, site.words), (other, ["run", "recipe.yaml", site.data, model, "--dry-run"])):
         command = [sys.executable, "-c", PRINT_PEAK, BIN / "braise", *words]
         assert int(subprocess.check_output(command, cwd=place.folder, env=place.env)) * 1024 < 0.75 * size
-    assert next(other.folder.rglob("large.safetensors")).stat().st_size == size
+    assert next(other.folder.rglob("large.json")).stat().st_size == size
 
 
 @pytest.fixture
