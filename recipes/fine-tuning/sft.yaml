@@ -1,5 +1,5 @@
 # Fine-tune every weight of a Hugging Face model on your chats, pairs or text
-# It takes three epochs. The row length, packing, batch and warm-up follow from the data.
+# It takes three epochs. The row length, packing, batch and warm-up follow from the data, and the rate from the model.
 trainer:
   val_check_interval: 1.0
   log_every_n_steps: 5
@@ -10,7 +10,6 @@ model:
   train_batch_size: 1
   max_global_batch_size: 8
   optim:
-    lr: 2e-5
     weight_decay: 0.0
     betas: [0.9, 0.999]
     sched:

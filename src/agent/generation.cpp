@@ -4,7 +4,6 @@
 
 #include "base/error.h"
 #include "base/strings.h"
-#include "data/prepare.h"
 #include "formats/token_shards.h"
 #include "image/image.h"
 #include "text/text_model.h"
@@ -18,14 +17,6 @@ bool was_trained_on_plain_text(const SavedModel& model) {
   if (!model.is_from_training || !fs::exists(folder)) return false;
   const Row row = TokenShards(folder).row(0);
   return std::cmp_less_equal(std::ranges::count(row.targets, kNoTarget), row.document_lengths.size());
-}
-
-// What followed each prompt in training, if no template did. Empty otherwise.
-std::string pair_separator(const Job& job) {
-  const fs::path folder = job.data.tokenizer == "bytes" ? job.model.assets_dir : job.data.tokenizer;
-  if (folder.empty() || !fs::exists(folder / "tokenizer_config.json")) return "";
-  const Json separator = read_json(folder / "tokenizer_config.json").value(kPairSeparatorField, Json());
-  return separator.is_string() ? separator.get<std::string>() : "";
 }
 
 bool uses_chat(const SavedModel& model, const TextModel& text_model, const GenerationRequest& request) {

@@ -6,6 +6,7 @@
 #include "base/strings.h"
 #include "base/terminal.h"
 #include "data/hub.h"
+#include "data/prepare.h"
 #include "formats/image_settings.h"
 #include "formats/model_folder.h"
 
@@ -208,6 +209,13 @@ SavedModel find_saved_model(const std::string& name, const std::string& base_mod
   // A model trained on a GPU is often tried out elsewhere.
   if (job.compute.accelerator == Accelerator::kGpu) job.compute.accelerator = Accelerator::kAuto;
   return model;
+}
+
+std::string pair_separator(const Job& job) {
+  const fs::path folder = job.data.tokenizer == "bytes" ? job.model.assets_dir : job.data.tokenizer;
+  if (folder.empty() || !fs::exists(folder / "tokenizer_config.json")) return "";
+  const Json separator = read_json(folder / "tokenizer_config.json").value(kPairSeparatorField, Json());
+  return separator.is_string() ? separator.get<std::string>() : "";
 }
 
 void run_engine_on(const Job& job, EngineCall call) {

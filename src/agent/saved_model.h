@@ -25,6 +25,9 @@ struct SavedModel {
 // Hub name. `base_model`, unless empty, stands in for the base that an adapter or a LoRA run names.
 SavedModel find_saved_model(const std::string& name, const std::string& base_model);
 
+// What followed each prompt in training, if no template did. Empty otherwise.
+std::string pair_separator(const Job& job);
+
 // Runs the engine on a job that is not stored anywhere. call.arguments lack the job's path.
 void run_engine_on(const Job& job, EngineCall call);
 

@@ -58,6 +58,10 @@ void prepare_rows(SavedModel& model, const Invocation& invocation, const fs::pat
     data.train.clear();
     data.corpora.reset();
   }
+  if (!model.is_from_training) {
+    data.pair_separator = pair_separator(model.job);
+    data.template_pairs = data.pair_separator.empty();
+  }
   if (invocation.has("--columns")) data.columns = parse_columns(invocation.options.at("--columns"));
   data.row_length = invocation.integer("--row-length", data.row_length, 2);
   if (invocation.has("--row-length")) {
@@ -82,6 +86,7 @@ void prepare_rows(SavedModel& model, const Invocation& invocation, const fs::pat
 int evaluate(const Invocation& invocation) {
   if (invocation.has("--data") && invocation.options.at("--data").empty()) refuse("--data needs a path");
   SavedModel model = model_of(invocation);
+  say_if_quantized(model);
   ValidationSpec& validation = model.job.validation;
   validation.share = 1;
   validation.max_batches = invocation.integer("--max-batches", 0, 1);

@@ -52,6 +52,7 @@ GenerationRequest request_of(const Invocation& invocation) {
 int generate(const Invocation& invocation) {
   GenerationRequest request = request_of(invocation);
   const SavedModel model = model_of(invocation);
+  say_if_quantized(model);
   request.prompt = invocation.has("--prompt") ? invocation.options.at("--prompt") : read_prompt();
   const bool as_json = invocation.has("--json");
   const Generation result = generate_text(model, request, [&](const std::string& text) {

@@ -47,4 +47,9 @@ SavedModel model_of(const Invocation& invocation) {
   return model;
 }
 
+void say_if_quantized(const SavedModel& model) {
+  if (model.job.lora && model.job.lora->quantize_base)
+    print_message("Using the 4-bit base that training saw; to try the export, name the run's `model` folder");
+}
+
 }  // namespace braise

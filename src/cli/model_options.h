@@ -19,4 +19,7 @@ std::vector<Option> with_model_options(std::vector<Option> own, bool computes);
 // The model that the command's one word names, with those options applied.
 SavedModel model_of(const Invocation& invocation);
 
+// A QLoRA run is tried on its 4-bit base, which fits wherever it trained. Its export is another model.
+void say_if_quantized(const SavedModel& model);
+
 }  // namespace braise

@@ -199,7 +199,7 @@ constexpr Key kOptimizer[] = {
   {"grad_clip", kNotNegative, "1.0", "Largest L2 norm of the gradient; 0: no clipping"},
   {"lr_decay_iters", kCountOrMinusOne, "", "Length of the schedule in steps. Unset, 0 or -1: as long as the run"},
   {"optim.name", words("adamw"), "adamw", "PyTorch's AdamW"},
-  {"optim.lr", kNotNegative, "2e-4", "The peak learning rate"},
+  {"optim.lr", kNotNegative, "2e-4", "The peak learning rate. Unset where every trained weight is tuned: 2e-5 x sqrt(4,096 / width), if that is lower"},
   {"optim.weight_decay", kNotNegative, "0.01", "Decoupled; embeddings decay too"},
   {"do_layer_norm_weight_decay", kBool, "true", "So do norms and biases. Megatron dialect: false"},
   {"optim.betas", {.type = Type::kNumberPair, .minimum = 0, .maximum = 1, .open_maximum = true}, "[0.9,0.98]", "AdamW's decay rates"},

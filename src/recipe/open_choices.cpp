@@ -16,6 +16,7 @@ constexpr OpenField kOpenFields[] = {
     {"model.max_context_width", "/data/row_length"},
     {"model.max_context_width", "/model/architecture/max_positions"},
     {"model.global_batch_size", "/batch/global_rows"},
+    {"model.optim.lr", "/schedule/peak"},
     {"model.optim.sched.warmup_steps", "/schedule/warmup_steps"},
     {"model.data.packing", "/data/packing"},
     {"model.data.max_records", "/data/max_records"},
@@ -35,6 +36,7 @@ void keep_unset_fields(const Settings& settings, const Job& job, std::set<std::s
     if (std::ranges::none_of(keys, [&](const char* key) { return settings.has(key); })) kept.insert(field);
   };
   for (const auto& [key, field] : kOpenFields) keep_unless({key}, field);
+  keep_unless({"model.optim.lr", "model.optim.sched.min_lr"}, "/schedule/minimum");
   keep_unless({"model.layernorm_epsilon", "model.rms_norm_eps"}, "/model/architecture/norm_epsilon");
   keep_unless({"model.sliding_window", "model.mistral_sliding_window", "model.mixtral_sliding_window"},
               "/model/architecture/sliding_window");

@@ -22,6 +22,7 @@ namespace {
 constexpr double kEpochsWithoutLimit = 3;
 constexpr int64_t kMostRowsInAStep = 2'000'000'000;
 constexpr size_t kLongestRunName = 128;
+constexpr const char* kMinimumRateKey = "model.optim.sched.min_lr";
 
 // For two names of one setting: the one to read. Refuses to let either overrule the other in silence.
 const char* pick_alias(Settings& settings, const char* key, const char* alias, bool agree) {
@@ -176,12 +177,26 @@ OptimizerSpec read_optimizer(Settings& settings) {
           .max_skipped_steps = settings.integer("trainer.max_skipped_steps")};
 }
 
-Schedule read_schedule(Settings& settings, int64_t max_steps) {
-  const char* minimum_key = "model.optim.sched.min_lr";
+// Adam moves every weight by about the rate, and weights are of the order of 1 / sqrt(width). So the usual
+// rate for a 7B model is scaled by that: unscaled, it leaves a small model all but untaught by a small file.
+double read_peak_rate(const Settings& settings, const Job& job) {
+  constexpr double kUsualRate = 2e-5;
+  constexpr double kUsualWidth = 4096;
+  const double written = settings.number("model.optim.lr");
+  if (settings.has("model.optim.lr") || !settings.model_is_known || !wants_weights(settings) || job.lora)
+    return written;
+  const double scaled =
+      kUsualRate * std::sqrt(kUsualWidth / static_cast<double>(job.model.architecture.hidden));
+  return std::min(written,
+                  std::max(scaled, settings.has(kMinimumRateKey) ? settings.number(kMinimumRateKey) : 0));
+}
+
+Schedule read_schedule(Settings& settings, const Job& job) {
+  const int64_t max_steps = job.max_steps;
   const char* warmup_key = "model.optim.sched.warmup_steps";
   const char* tail_key = "model.optim.sched.constant_steps";
-  Schedule schedule{.peak = settings.number("model.optim.lr"),
-                    .minimum = settings.number(minimum_key),
+  Schedule schedule{.peak = read_peak_rate(settings, job),
+                    .minimum = settings.number(kMinimumRateKey),
                     .warmup_steps = settings.integer(warmup_key),
                     .constant_steps = settings.integer(tail_key)};
   if (settings.has("model.lr_decay_iters")) {
@@ -190,15 +205,15 @@ Schedule read_schedule(Settings& settings, int64_t max_steps) {
   if (settings.text("model.optim.sched.name") == "LinearAnnealingWithWarmUp") {
     schedule.kind = ScheduleKind::kLinear;
     schedule.minimum = 0;
-    for (const char* key : {minimum_key, tail_key}) {
+    for (const char* key : {kMinimumRateKey, tail_key}) {
       if (!settings.has(key) || settings.number(key) == 0) continue;
       settings.reject(key, "is {}, but LinearAnnealingWithWarmUp falls to 0 and ends there; set {}=0",
                       settings.text(key), key);
     }
-  } else if (schedule.minimum >= schedule.peak && !settings.has(minimum_key)) {
+  } else if (schedule.minimum >= schedule.peak && !settings.has(kMinimumRateKey)) {
     schedule.minimum = schedule.peak / 10;
   } else if (schedule.minimum > schedule.peak && !settings.is_wrong("model.optim.lr")) {
-    settings.reject(minimum_key, "is {}, which is above model.optim.lr ({}); lower it", schedule.minimum,
+    settings.reject(kMinimumRateKey, "is {}, which is above model.optim.lr ({}); lower it", schedule.minimum,
                     schedule.peak);
   }
   if (schedule.peak >= 1) {
@@ -411,7 +426,6 @@ Job to_job(Settings& settings, const ModelSource& source) {
   job.parallel = read_parallel(settings);
   job.batch = read_batch(settings, job.parallel);
   job.optimizer = read_optimizer(settings);
-  job.schedule = read_schedule(settings, job.max_steps);
   job.compute = read_compute(settings);
   job.validation = read_validation(settings, job.data);
   if (settings.dialect() != Dialect::kNative) count_validation_in_global_batches(job);
@@ -422,6 +436,7 @@ Job to_job(Settings& settings, const ModelSource& source) {
                   .join_timeout_seconds = settings.number("run.join_timeout_seconds"),
                   .check_disk_room = settings.flag("exp_manager.check_disk_room")};
   settings.model_is_known = read_model(settings, source, job);
+  job.schedule = read_schedule(settings, job);
   if (settings.model_is_known) {
     read_megatron_vocabulary(settings, job);
     check_corpora(settings, job);

@@ -7,7 +7,7 @@ import pytest
 import torch
 from peft import PeftModel
 from support.catalog import OFFLINE, needed_keys, planned_job
-from support.models import load, save_random
+from support.models import load, save_random, save_tiny_llama
 from support.programs import series, write_json_lines
 from support.text import SMOLLM2
 from transformers import MixtralConfig
@@ -207,6 +207,25 @@ def test_pairs_without_a_template_are_kept_apart_and_generate_knows_how(braise, 
         )
 
 
+def test_eval_joins_pairs_for_an_export_as_its_run_did(braise, base):
+    braise("run", *tuning(braise, base, pairs(4), "trainer.max_steps=1", "trainer.precision=32"))
+    run, merged, adapter = (
+        braise.json("eval", model, "--data", "data.jsonl", "--precision", "fp32")["loss"]
+        for model in ("lora", "results/lora/model", "results/lora/adapter")
+    )
+    assert [merged, adapter] == pytest.approx([run, run], rel=1e-5)
+
+
+@pytest.mark.parametrize(("width", "rate"), [(24, 2e-4), (1024, 4e-5)])
+def test_the_rate_for_every_weight_follows_the_models_width(braise, width, rate):
+    sizes = {"num_hidden_layers": 1, "intermediate_size": 8, "num_attention_heads": 2, "head_dim": 8}
+    base = save_tiny_llama(braise.folder / "base", hidden_size=width, **sizes)
+    words = tuning(braise, base, pairs(3), recipe="fine-tuning/sft")
+    assert planned_job(braise, *words)["schedule"]["peak"] == pytest.approx(rate)
+    braise("run", *words, "model.optim.lr=2e-5", "trainer.max_steps=1")
+    assert planned_job(braise, *words, "trainer.max_steps=2")["schedule"]["peak"] == 2e-5
+
+
 def test_an_empty_answer_is_a_bad_record(braise, base):
     words = ["data", "prepare", *tuning(braise, base, [*pairs(2), {"prompt": "Well?", "completion": " "}])]
     assert "data.jsonl, line 3: its answer is empty" in braise.refuses(*words)
@@ -234,6 +253,8 @@ def test_an_adapter_is_merged_whole_into_the_original(braise, base, method):
     load(base).bfloat16().save_pretrained(base := braise.folder / "halved")
     overrides = ["trainer.max_steps=3", "trainer.precision=bf16"]
     braise("run", *tuning(braise, base, pairs(4), *overrides, recipe=f"fine-tuning/{method}"))
+    said = braise("generate", method, "--prompt", "A", "--max-new-tokens", "1").stderr
+    assert ("4-bit base" in said) == (method == "qlora")
     run = braise.folder / "results" / method
     assert json.loads((run / "model/config.json").read_text())["dtype"] == "float32"
     expected = PeftModel.from_pretrained(load(base).float(), run / "adapter").merge_and_unload().state_dict()
