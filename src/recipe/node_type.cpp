@@ -101,6 +101,13 @@ void settle_devices(Node& resolved_root) {
         resolved_root.find(key)->origin);
   }
   const std::string cluster = expected_cluster_type(resolved_root, "local");
+  if (written.empty() && cluster == "sm_jobs" && instance && instance->is_unlisted &&
+      instance->name != kGenericInstance) {
+    refuse(
+        "instance_type is {}, whose GPUs Braise cannot count, so all but one would be rented idle; check the "
+        "name, and set trainer.devices",
+        text_at(resolved_root, "instance_type"));
+  }
   const bool pays_for_all = (cluster == "slurm" || cluster == "sm_jobs") && count > 0;
   if (written == "auto") resolved_root.find(key)->scalar = count;
   if (written.empty() && pays_for_all)

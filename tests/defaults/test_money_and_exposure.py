@@ -163,8 +163,11 @@ def test_a_script_outside_aws_gets_a_process_for_each_gpu(braise, hardware, coun
 
 
 def test_new_sagemaker_instances_are_taken(braise):
+    assert "set trainer.devices" in braise.refuses(
+        "run", *SAGEMAKER, "instance_type=ml.p9.48xlarge", "--dry-run"
+    )
     for instance in ("ml.p6-b200.48xlarge", "ml.g7e.12xlarge", "ml.p9.48xlarge"):
-        files = launch_files(braise, *SAGEMAKER, f"instance_type={instance}")
+        files = launch_files(braise, *SAGEMAKER, f"instance_type={instance}", "trainer.devices=2")
         assert (
             json.loads(files["training-job.json"].read_text())["ResourceConfig"]["InstanceType"] == instance
         )
