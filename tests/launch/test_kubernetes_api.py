@@ -1,10 +1,10 @@
 """Submissions and the job commands against a real API server. No pod runs here."""
 
 import json
-import subprocess
 
 import pytest
 from support.awkward import awkward_strings, files_holding, write_config
+from support.hyperpod import KUEUE, add_hyperpod_nodes, start_moto
 from support.kubernetes import (
     Cluster,
     assert_kubeflow_would_admit,
@@ -19,7 +19,6 @@ from support.kubernetes import (
 from support.servers import need, wait_for
 from support.stand_ins import write_script
 
-KUEUE = "kueue.x-k8s.io/v1beta1"
 MANAGED = {
     "sagemaker.amazonaws.com/sagemaker-managed-queue": "true",
     "sagemaker.amazonaws.com/quota-allocation-id": "q7",
@@ -435,68 +434,3 @@ kubectl --kubeconfig=$file config set-context $name --cluster=ours --user=admin"
             "https://us-west-2.console.aws.amazon.com/sagemaker/home?region=us-west-2#/cluster-management/pod"
         )
         assert (started["Console URL"], started["Namespace"]) == (url, space)
-
-
-def add_hyperpod_nodes(cluster, space):
-    def node(name, kind, gpus, health="Schedulable", **labels):
-        labels = {f"sagemaker.amazonaws.com/{key.replace('_', '-')}": value for key, value in labels.items()}
-        labels["sagemaker.amazonaws.com/cluster-name"] = "pod"
-        labels["sagemaker.amazonaws.com/node-health-status"] = health
-        labels["node.kubernetes.io/instance-type"] = kind
-        return resource("Node", name, labels=labels, status={"allocatable": {"nvidia.com/gpu": str(gpus)}})
-
-    def flavors(field, count):
-        return [{"name": "ml.p5.48xlarge", "resources": [{"name": "nvidia.com/gpu", field: str(count)}]}]
-
-    container = {"name": "c", "image": "img", "resources": {"limits": {"nvidia.com/gpu": 3}}}
-    cluster.create(
-        node("a", "ml.p5.48xlarge", 8, deep_health_check_status="Passed"),
-        node("b", "ml.p5.48xlarge", 8, deep_health_check_status="InProgress"),
-        node("c", "ml.p5.48xlarge", 8, "UnschedulablePendingReplacement"),
-        node("d", "ml.m5.large", 0),
-        resource("Pod", "busy", spec={"nodeName": "a", "containers": [container]}),
-        resource("Pod", "done", spec={"nodeName": "b", "containers": [container]}),
-        resource(
-            "ClusterQueue",
-            "hyperpod-ns-q8-clusterqueue",
-            KUEUE,
-            spec={"resourceGroups": [{"flavors": flavors("nominalQuota", 8)}]},
-            status={"flavorsUsage": flavors("total", 3)},
-        ),
-        space=space,
-    )
-    cluster.set_status(space, "pod/done", {"phase": "Succeeded"})
-
-
-# moto, with one HyperPod cluster on EKS and one on Slurm. It ends with its standard input.
-MOTO = """
-import sys, boto3
-from moto.server import ThreadedMotoServer
-ThreadedMotoServer("127.0.0.1", 5000, verbose=False).start()
-role = "arn:aws:iam::123456789012:role/r"
-eks = boto3.client("eks").create_cluster(name="plane", roleArn=role, resourcesVpcConfig={})
-group = {"InstanceCount": 1, "InstanceGroupName": "g", "InstanceType": "ml.m5.large", "ExecutionRole": role,
-         "LifeCycleConfig": {"SourceS3Uri": "s3://sagemaker-a/b", "OnCreate": "c"}, "ThreadsPerCore": 1}
-for name in ("pod", "slurm"):
-    boto3.client("sagemaker").create_cluster(ClusterName=name, InstanceGroups=[group])
-# moto does not keep a cluster's orchestrator.
-from moto.sagemaker.models import Cluster
-describe = Cluster.describe
-on_eks = {"Orchestrator": {"Eks": {"ClusterArn": eks["cluster"]["arn"]}}}
-Cluster.describe = lambda self: describe(self) | (on_eks if self.cluster_name == "pod" else {})
-print("ready", flush=True)
-sys.stdin.read()
-"""
-
-
-def start_moto(cluster, env):
-    python = need("moto_server").replace("moto_server", "python")
-    process = subprocess.Popen(
-        [*cluster.prefix(), python, "-c", MOTO],
-        env=env,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-    )
-    assert process.stdout.readline() == "ready\n"
-    return process
