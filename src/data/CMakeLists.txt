@@ -5,6 +5,8 @@ find_path(RAPIDJSON_INCLUDE_DIR rapidjson/reader.h REQUIRED)
 braise_folder(data PCH core EXCEPT arrow_module
   USES braise_formats braise_image braise_text ${CMAKE_DL_LIBS})
 target_include_directories(braise_data SYSTEM PRIVATE ${RAPIDJSON_INCLUDE_DIR})
+# The parser makes a call for each byte unless those are inlined.
+braise_optimize(readers/json_reader.cpp)
 
 # Loaded on demand from beside the program; arrow_module.h says why.
 add_library(braise-arrow MODULE readers/arrow_module.cpp)

@@ -60,10 +60,9 @@ struct WindowStream : rapidjson::MemoryStream {
 };
 // NOLINTEND(bugprone-derived-method-shadowing-base-method)
 
-// Text is not validated here, but where a field is used. The parser makes a call for each byte unless
-// inlined.
+// Text is not validated here, but where a field is used.
 template <unsigned kFlags, typename Stream>
-[[gnu::flatten]] Json parse_value(Stream& stream) {
+Json parse_value(Stream& stream) {
   constexpr unsigned kNumberFlags = rapidjson::kParseNanAndInfFlag | rapidjson::kParseNumbersAsStringsFlag;
   RecordEvents events;
   std::string cause;
