@@ -20,6 +20,7 @@ dependencies:
   - libpng=1.6
   - libsentencepiece=0.2
   - libutf8proc=2
+  - llama.cpp=*=cpu*  # It holds ggml, which writes GGUF.
   - nlohmann_json=3.12
   - openssl=3
   - pcre2=10

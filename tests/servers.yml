@@ -13,3 +13,4 @@ dependencies:
   - flask-cors
   - awscli=2
   - seaweedfs
+  - mlflow=3

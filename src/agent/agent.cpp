@@ -191,6 +191,7 @@ void Agent::assemble(const std::function<RankProgram()>& prepare) {
 std::optional<Fault> Agent::attempt() {
   nodes_.together([this] { wait_for_earlier_ranks(); });
   check_locks();
+  if (program_.before_attempt) program_.before_attempt();
   Descriptor store_socket;
   Supervision supervision = plan_attempt(store_socket);
   if (!stop_) stop_.emplace();
@@ -257,11 +258,10 @@ Supervision Agent::plan_attempt(Descriptor& store_socket) {
                           logs_,
                           program_.is_engine,
                           [this](const Json& event) { on_event(event); },
-                          [this] { check_locks(); }};
+                          [this] { check_locks(); },
+                          program_.more_input};
   if (store_socket.get() >= 0) {
-    // Rank 0 inherits the socket, so no other program can take the port between our choice and its use.
-    supervision.processes[0].inherited = store_socket.get();
-    supervision.processes[0].environment["BRAISE_STORE_FD"] = std::to_string(store_socket.get());
+    hand_over_store(store_socket, supervision.processes[0]);
   }
   return supervision;
 }

@@ -17,7 +17,9 @@ struct RankProgram {
   ProcessSpec process;
   bool is_engine = true;
   std::function<void(const Json&)> on_event;  // Of the node's first rank.
-  Changes* changes = nullptr;                 // The logs and attempts.json are created through it.
+  std::function<std::string()> more_input;    // As in Supervision.
+  std::function<void()> before_attempt;
+  Changes* changes = nullptr;  // The logs and attempts.json are created through it.
 };
 
 // The result of a job that ended without a fault. It is the same on every node.

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "agent/agent.h"
+#include "agent/answers/examiner.h"
 #include "agent/engine.h"
 #include "agent/preparation.h"
 #include "base/error.h"
@@ -11,6 +12,7 @@
 #include "base/system/descriptors.h"
 #include "base/system/gpu_driver.h"
 #include "base/terminal.h"
+#include "formats/outcome.h"
 #include "job/parallel/layout.h"
 #include "runs/disk_room.h"
 #include "runs/run_folder.h"
@@ -27,6 +29,8 @@ Json summarize(const Job& job, const Ending& ending) {
   const auto if_there = [](const fs::path& path) { return fs::exists(path) ? Json(path.string()) : Json(); };
   const Json metrics = last_metrics(run_dir);
   const std::vector<fs::path> checkpoints = list_checkpoints(job.checkpoint.dir);
+  std::optional<Outcome> outcome = read_outcome(run_dir);
+  if (outcome && (outcome->last_step != step || status == "stopped")) outcome.reset();
   return {{"name", job.name},
           {"status", status},
           {"restarts", ending.restarts},
@@ -34,6 +38,7 @@ Json summarize(const Job& job, const Ending& ending) {
           {"max_steps", ending.start.is_null() ? Json(step) : ending.start.at("max_steps")},
           {"loss", metrics.value("loss", Json())},
           {"val_loss", metrics.value("val_loss", Json())},
+          {"outcome", Json(outcome)},
           {"tokens", metrics.value("tokens", Json())},
           {"run_dir", run_dir.string()},
           {"model", if_there(run_dir / kModelLink)},
@@ -100,7 +105,7 @@ class Training {
         agent_(job_, launch.place.value_or(NodePlace())),
         nodes_(agent_.nodes()),
         sinks_(launch.sinks) {
-    for (MakeSink* make : kSinks) sinks_.push_back(make(job_, nodes_.place()));
+    for (MakeSink* make : kSinks) sinks_.push_back(make(job_, nodes_.place(), launch.environment));
     sinks_.push_back(launch.mirror);
     std::erase(sinks_, nullptr);
   }
@@ -151,6 +156,9 @@ class Training {
     }
     const bool begun = nodes_.count(frozen_ || ((leads_run || leads_checkpoints) && has_begun(job_))) > 0;
     prepare_job(begun);
+    nodes_.together([&] {
+      if (nodes_.is_first() && !examiner_) examiner_.emplace(job_, launch_.environment);
+    });
 
     const double share = static_cast<double>(std::ranges::count(checkpoint_leaders, nodes_.rank())) /
                          static_cast<double>(nodes_.size());
@@ -233,18 +241,23 @@ class Training {
   RankProgram program() {
     // Another host's view of a file that has just been replaced may be stale, so there the job goes by pipe.
     const bool by_pipe = nodes_.size() > 1;
-    const fs::path file = by_pipe ? "/dev/stdin" : fs::path(job_.output.run_dir) / kJobFile;
+    const fs::path file = by_pipe ? "-" : fs::path(job_.output.run_dir) / kJobFile;
     ProcessSpec process{{engine_program(), "train", file},
-                        by_pipe ? json_text(job_to_json(job_)) : "",
+                        by_pipe ? json_text(job_to_json(job_)) + "\n" : "",
                         with_cuda_compat(launch_.environment)};
     process.environment["BRAISE_HEARTBEAT_SECONDS"] = "0.5";
     process.environment["BRAISE_LAUNCHED_AT"] = std::to_string(launched_at_);
-    return {std::move(process),
-            /*is_engine=*/true,
-            [this](const Json& event) {
-              for (const auto& sink : sinks_) sink->on_event(event);
-            },
-            &preparation_->changes()};
+    RankProgram program{.process = std::move(process), .changes = &preparation_->changes()};
+    program.on_event = [this](const Json& event) {
+      if (examiner_) examiner_->on_event(event);
+      for (const auto& sink : sinks_) sink->on_event(event);
+    };
+    if (!examiner_ || !examiner_->has_prompts()) return program;
+    program.process.environment["BRAISE_AGENT_HAS_PROMPTS"] = "1";
+    program.process.takes_more_input = true;
+    program.more_input = [&examiner = *examiner_] { return examiner.more_input(); };
+    program.before_attempt = [&examiner = *examiner_] { examiner.reset(); };
+    return program;
   }
 
   void try_to_flush() {
@@ -262,6 +275,7 @@ class Training {
   Agent agent_;
   Nodes& nodes_;
   std::optional<Preparation> preparation_;
+  std::optional<Examiner> examiner_;  // On node 0.
   std::vector<std::shared_ptr<EventSink>> sinks_;
   const Json launched_job_ = job_to_json(job_);  // Before any choice was made for it.
   double launched_at_ = seconds_since_1970() - (nodes_.is_first() ? seconds_spent_before(job_) : 0);
@@ -295,6 +309,7 @@ void check_launch(Launch launch) {
   Preparation preparation(launch);
   preparation.check_all(/*begun=*/false);
   preparation.prepare_rows(/*quietly=*/false);
+  if (launch.job.validation.reward) const Examiner checks_the_records(launch.job, {});
   preparation.changes().keep();
 }
 

@@ -48,6 +48,11 @@ bool set_default(ProcessSpec& process, const std::string& name, const std::strin
   return std::getenv(name.c_str()) == nullptr && process.environment.emplace(name, value).second;
 }
 
+void hand_over_store(const Descriptor& socket, ProcessSpec& first_rank) {
+  first_rank.inherited = socket.get();
+  first_rank.environment["BRAISE_STORE_FD"] = std::to_string(socket.get());
+}
+
 std::vector<ProcessSpec> plan_local_ranks(const ProcessSpec& process, const RankPlan& plan) {
   const NodePlace& place = plan.place;
   std::vector<ProcessSpec> ranks(plan.ranks_per_node, process);

@@ -22,6 +22,9 @@ struct RankPlan {
 // A copy of `process` for each rank of this node, with its variables and a share of the cores.
 std::vector<ProcessSpec> plan_local_ranks(const ProcessSpec& process, const RankPlan& plan);
 
+// Rank 0 inherits the socket, so no other program can take the port between our choice and its use.
+void hand_over_store(const Descriptor& socket, ProcessSpec& first_rank);
+
 // Sets a variable of `process`. Returns false, and changes nothing, if the user has set it.
 bool set_default(ProcessSpec& process, const std::string& name, const std::string& value);
 

@@ -30,7 +30,8 @@ Json run_script(const ScriptLaunch& launch) {
       agent.lock(run_dir);
       if (launch.prepare && !std::exchange(prepared, true)) launch.prepare();
     });
-    RankProgram program{{launch.arguments, "", launch.environment}, /*is_engine=*/false, nullptr, &changes};
+    RankProgram program{
+        .process = {launch.arguments, "", launch.environment}, .is_engine = false, .changes = &changes};
     set_default(program.process, "PYTHONUNBUFFERED", "1");
     nodes.together([&] {
       std::error_code error;

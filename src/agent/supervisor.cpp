@@ -146,7 +146,8 @@ void Supervisor::watch(std::chrono::milliseconds time) {
   const bool was_over = is_over();
   for (const auto deadline = Clock::now() + time; Clock::now() < deadline && is_over() == was_over;) {
     if (stop_.signal() != 0 && !stop_is_forwarded_) return forward_stop();
-    const Notice notice = processes_.next(stop_.queue(), deadline);
+    if (supervision_.more_input) processes_.send(0, supervision_.more_input());
+    const Notice notice = processes_.next(&stop_.queue(), deadline);
     if (notice.kind == Kind::kSignal) {
       on_signal(notice.number);
     } else if (notice.kind == Kind::kExited || notice.kind == Kind::kKilled) {
@@ -200,7 +201,7 @@ void Supervisor::on_line(const Notice& notice) {
     state.busy_seconds = event.value("busy_seconds", 0.0);
     return;
   }
-  rank.write_log(notice.line);
+  if (kind != "answer") rank.write_log(notice.line);
   if (!supervision_.is_engine && is_output) {
     print_result(notice.line + "\n");
   } else if (kind.is_null()) {

@@ -70,6 +70,7 @@ struct Supervision {
   bool is_engine = true;                      // Otherwise what they print is passed on, and not read.
   std::function<void(const Json&)> on_event;  // Of the first process.
   std::function<void()> before_resuming;      // After Ctrl-Z. It may throw.
+  std::function<std::string()> more_input;    // For the first process, if it takes any. It is asked often.
 };
 
 // The ranks of one node, during one attempt. Whoever still runs when it ends is killed.
@@ -83,6 +84,8 @@ class Supervisor {
 
   // Handles output and signals for about this long, or until is_over() becomes true.
   void watch(std::chrono::milliseconds time);
+
+  void end_input() { processes_.end_input(0); }
 
   // All have ended, or one has failed and no better cause will come.
   bool is_over() const;

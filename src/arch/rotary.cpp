@@ -5,11 +5,10 @@
 #include <numbers>
 
 namespace braise {
-namespace {
 
 // Released models were trained with frequencies and angles rounded to fp32. At distant positions that
 // rounding is a visible part of the angle, so we round at the same points.
-float frequency(const RotarySpec& rotary, int64_t pair) {
+float rotary_frequency(const RotarySpec& rotary, int64_t pair) {
   const float exponent = static_cast<float>(2 * pair) / static_cast<float>(rotary.dim);
   const float base = 1 / static_cast<float>(std::pow(rotary.theta, static_cast<double>(exponent)));
   if (!rotary.scaling) return base;
@@ -27,12 +26,10 @@ float frequency(const RotarySpec& rotary, int64_t pair) {
   return (1 - blend) * base / factor + blend * base;
 }
 
-}  // namespace
-
 std::vector<float> rotary_table(const RotarySpec& rotary, int64_t positions) {
   const int64_t pairs = rotary.dim / 2;
   std::vector<float> frequencies(pairs);
-  for (int64_t pair = 0; pair < pairs; ++pair) frequencies[pair] = frequency(rotary, pair);
+  for (int64_t pair = 0; pair < pairs; ++pair) frequencies[pair] = rotary_frequency(rotary, pair);
   std::vector<float> table(positions * rotary.dim);
   for (int64_t position = 0; position < positions; ++position) {
     float* row = &table[position * rotary.dim];

@@ -17,6 +17,9 @@ struct RotarySpec {
   bool operator==(const RotarySpec&) const = default;
 };
 
+// The angle by which each position turns one pair of values.
+float rotary_frequency(const RotarySpec& rotary, int64_t pair);
+
 // For each of the first `positions` positions, dim / 2 cosines and then as many sines.
 std::vector<float> rotary_table(const RotarySpec& rotary, int64_t positions);
 

@@ -108,6 +108,9 @@ void keep_inside(Job& job, const fs::path& folder) {
   job.submission.clear();
   job.buckets = {};
   job.recovery.max_restarts = 0;
+  // A miniature's answers mean nothing, and a reward command may cost money.
+  job.validation.reward.reset();
+  job.validation.early_stop.reset();
   job.checkpoint = {
       .dir = folder / "run/checkpoints", .every_steps = 1, .in_background = job.checkpoint.in_background};
   job.output = {

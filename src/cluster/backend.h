@@ -125,7 +125,7 @@ class Backend {
   virtual void check_result(const Launch& /*launch*/, const Json& /*summary*/) const {}
 
   // The last thing that `braise node` does. Takes the agent's exit status and the cause of a failure, and
-  // gives the process's status. By default it writes them to kOutcomeFile, in a folder that must be shared.
+  // gives the process's status. By default it writes them to kEndingFile, in a folder that must be shared.
   virtual int leave_node(const Submission& submission, int status, const std::string& cause) const;
 };
 

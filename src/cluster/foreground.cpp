@@ -115,7 +115,7 @@ std::optional<SubmissionStatus> ForegroundBackend::attend(const Submission& subm
   bool may_save = submission.kind == Workload::Kind::kRecipe;
   bool was_told_to_stop = false;
   while (true) {
-    const ChildProcesses::Notice notice = launcher.next(signals, std::nullopt);
+    const ChildProcesses::Notice notice = launcher.next(&signals, std::nullopt);
     if (notice.kind == Kind::kOutputLine || notice.kind == Kind::kErrorLine) {
       log.write(notice.line + "\n");
       print_message(notice.line);

@@ -2,6 +2,7 @@
 #include "cluster/recipe_launch.h"
 
 #include "base/terminal.h"
+#include "formats/outcome.h"
 #include "hub/hub.h"
 #include "hydra/yaml.h"
 #include "recipe/buckets.h"
@@ -61,11 +62,18 @@ std::string run_headline(const Json& summary, const Launch& launch) {
     return fmt::format("{} is already finished, at step {}. {} --fresh to start over.", name, step,
                        summary["checkpoint"].is_null() ? "Add" : "Raise trainer.max_steps to go on, or add");
   }
+  const Outcome outcome = summary["outcome"].get<std::optional<Outcome>>().value_or(Outcome());
   std::string text = fmt::format("Finished {} at step {}", name, step);
   for (const char* key : {"loss", "val_loss"}) {
     if (summary[key].is_number()) text += fmt::format(", {} {:.4f}", key, summary[key].get<double>());
   }
-  return text + ".";
+  text += ".";
+  if (outcome.stopped_early) text += " Validation had stopped improving.";
+  if (outcome.step != outcome.last_step)
+    text += fmt::format(" The model is that of step {}, the best by {}.", outcome.step,
+                        Json(outcome.chosen_by).get<std::string>());
+  for (const std::string& line : describe_gain(outcome)) text += "\n  " + line;
+  return text;
 }
 
 fs::path data_cache_dir(const LoadedRecipe& loaded) {

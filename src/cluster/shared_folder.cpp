@@ -48,7 +48,7 @@ int64_t start_of_tail(const fs::path& path, int64_t& lines) {
 // A recipe's node that has saved and stopped exits with 0, so that the others can finish saving.
 int Backend::leave_node(const Submission& submission, int status, const std::string& cause) const {
   if (status == 0) return 0;
-  const fs::path path = fs::path(submission.folder) / kOutcomeFile;
+  const fs::path path = fs::path(submission.folder) / kEndingFile;
   const Descriptor file(::open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
   const std::string text = fmt::format("{}\n{}\n", status, cause);
   const bool reported = file.get() < 0 ? errno == EEXIST : ::write(file.get(), text.data(), text.size()) > 0;
@@ -57,7 +57,7 @@ int Backend::leave_node(const Submission& submission, int status, const std::str
 
 SubmissionStatus read_outcome(const fs::path& folder, int exit_status) {
   SubmissionStatus status;
-  std::ifstream file(folder / kOutcomeFile);
+  std::ifstream file(folder / kEndingFile);
   if (int reported = 0; file >> reported) {
     exit_status = reported;
     std::getline(file, status.detail, '\0');

@@ -11,7 +11,7 @@ namespace braise {
 // srun and mpirun end every node once one fails, and then lose the exit status. So the first node that does
 // not finish writes its status, and on further lines the cause, to this file. Each start of the job removes
 // it.
-inline constexpr const char* kOutcomeFile = "outcome";
+inline constexpr const char* kEndingFile = "outcome";
 
 // Holds the step of the newest checkpoint that the submission has saved, for scripts that requeue it.
 inline constexpr const char* kSavedStepFile = "saved-step";

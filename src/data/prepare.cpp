@@ -251,6 +251,12 @@ bool keep_rows_of_earlier_version(Job& job, const Job& stored) {
   return true;
 }
 
+std::vector<std::vector<SourceFile>> files_by_source(const DataSpec& data, DataSplit split) {
+  std::vector<std::vector<SourceFile>> groups;
+  for (Source& source : find_each_source(data, split)) groups.push_back(std::move(source.found.files));
+  return groups;
+}
+
 void choose_rows_from_data(Job& job, const OpenChoices& choices, const ShowProgress& show_progress) {
   const DataSpec& data = job.data;
   if (data.synthetic || data.corpora || !(choices.fits_rows || choices.picks_packing)) return;

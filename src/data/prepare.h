@@ -11,6 +11,7 @@
 #include "base/files.h"
 #include "base/json_fields.h"
 #include "base/terminal.h"
+#include "data/readers/sources.h"
 #include "job/choices.h"
 
 namespace braise {
@@ -71,6 +72,9 @@ PreparedData prepare_data(Job& job, const fs::path& cache_dir, const ShowProgres
 // them and neither its files nor its data settings have changed. This then does prepare_data()'s work, and
 // returns true.
 bool keep_rows_of_earlier_version(Job& job, const Job& stored);
+
+// The files of one list, in the groups that are tokenized together.
+std::vector<std::vector<SourceFile>> files_by_source(const DataSpec& data, DataSplit split);
 
 // Settles the job's row length and packing, where `choices` leaves them to the data. It writes nothing.
 void choose_rows_from_data(Job& job, const OpenChoices& choices, const ShowProgress& show_progress);

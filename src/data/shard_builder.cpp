@@ -83,7 +83,17 @@ struct Pass {
   bool has_images = false;
   uint64_t lowest_hash = kLargestHash;
   uint64_t highest_hash = 0;
+
+  void count(const TokenizedExample& tokenized) {
+    ++usable;
+    lowest_hash = std::min(lowest_hash, tokenized.split_hash);
+    highest_hash = std::max(highest_hash, tokenized.split_hash);
+  }
 };
+
+uint64_t threshold_of(double share) {
+  return share >= 1 ? kLargestHash : static_cast<uint64_t>(std::ceil(std::ldexp(share, 64)));
+}
 
 Pass run_pass(const std::vector<SourceFile>& files, const Job& job, const TextModel* tokenizer,
               uint64_t threshold, const fs::path& folder, const ShowProgress& show_progress) {
@@ -105,11 +115,9 @@ Pass run_pass(const std::vector<SourceFile>& files, const Job& job, const TextMo
     records += tokenized.first ? 1 : 0;
     const bool usable = tokenized.problem.empty() && !tokenized.dropped;
     if (usable) {
-      ++pass.usable;
+      pass.count(tokenized);
       pass.has_images = pass.has_images || !tokenized.images.empty();
       pass.built.has_bare_pairs = pass.built.has_bare_pairs || tokenized.is_bare_pair;
-      pass.lowest_hash = std::min(pass.lowest_hash, tokenized.split_hash);
-      pass.highest_hash = std::max(pass.highest_hash, tokenized.split_hash);
     }
     const bool held = usable && tokenized.split_hash < threshold;
     if (usable && !held) {
@@ -151,8 +159,7 @@ BuiltShards build_shards(const std::vector<SourceFile>& files, DataSplit split, 
                          const TextModel* tokenizer, const fs::path& folder,
                          const ShowProgress& show_progress) {
   const double share = job.data.held_out_share;
-  const uint64_t threshold =
-      share >= 1 ? kLargestHash : static_cast<uint64_t>(std::ceil(std::ldexp(share, 64)));
+  const uint64_t threshold = threshold_of(share);
   Pass pass = run_pass(files, job, tokenizer, threshold, folder, show_progress);
   if (const std::optional<uint64_t> better = better_threshold(pass, threshold)) {
     fs::remove_all(folder / kRowsFolder);
@@ -179,6 +186,30 @@ BuiltShards build_shards(const std::vector<SourceFile>& files, DataSplit split, 
         "there is too little data to hold any out, so all of it is trained on and there is no validation");
   }
   return pass.built;
+}
+
+std::set<std::string> find_held_out(const std::vector<SourceFile>& files, const Job& job,
+                                    const TextModel* tokenizer, int64_t limit) {
+  std::set<std::string> held;
+  Pass pass;
+  const auto read_below = [&](uint64_t threshold) {
+    held.clear();
+    int64_t records = 0;
+    for_each_example(files, job, tokenizer, [&](TokenizedExample& tokenized) {
+      if (tokenized.first && records > 0 && records == job.data.max_records) return false;
+      records += tokenized.first ? 1 : 0;
+      if (!tokenized.problem.empty() || tokenized.dropped) return true;
+      pass.count(tokenized);
+      if (tokenized.split_hash < threshold && tokenized.kind == TokenizedExample::Kind::kWhole)
+        held.insert(tokenized.location.text());
+      // Once a record has been kept and one held out, the threshold stands.
+      return limit == 0 || std::ssize(held) < limit || pass.highest_hash < threshold;
+    });
+  };
+  const uint64_t threshold = threshold_of(job.data.held_out_share);
+  read_below(threshold);
+  if (const std::optional<uint64_t> better = better_threshold(pass, threshold)) read_below(*better);
+  return held;
 }
 
 DataSurvey survey_files(const std::vector<SourceFile>& files, const Job& job, const TextModel* tokenizer,

@@ -34,6 +34,10 @@ BuiltShards build_shards(const std::vector<SourceFile>& files, DataSplit split, 
                          const TextModel* tokenizer, const fs::path& folder,
                          const ShowProgress& show_progress);
 
+// The places of the first `limit` records that build_shards() holds out, or with 0 of all.
+std::set<std::string> find_held_out(const std::vector<SourceFile>& files, const Job& job,
+                                    const TextModel* tokenizer, int64_t limit);
+
 // Counts the chats and pairs of `files`, with nothing cut.
 DataSurvey survey_files(const std::vector<SourceFile>& files, const Job& job, const TextModel* tokenizer,
                         const ShowProgress& show_progress);

@@ -4,10 +4,11 @@
 #include <csignal>
 #include <iostream>
 
+#include "base/system/process.h"
 #include "engine/batch/rows.h"
 #include "engine/checkpoint/export.h"
 #include "engine/checkpoint/training_state.h"
-#include "engine/decode/decoder.h"
+#include "engine/decode/requests.h"
 #include "engine/kernels/differentiate.h"
 #include "engine/train/evaluation.h"
 #include "engine/train/startup/hardware.h"
@@ -22,14 +23,15 @@ namespace braise {
 namespace {
 
 constexpr const char* kUsage =
-    "usage: braise-engine train|eval|generate job.json\n"
+    "usage: braise-engine train|eval|generate job.json|-\n"
     "       braise-engine device\n"
     "       braise-engine export job.json FOLDER [--adapter] [--dtype fp32|bf16] [--base trained|original]";
 
 // The weights of a job that is used and not trained.
 class Inference {
  public:
-  explicit Inference(Job job) : job_(for_one_process(std::move(job))), hardware_(job_, {}) {
+  explicit Inference(Job job)
+      : job_(without_training_paths(std::move(job))), hardware_(job_, join_ranks(job_)) {
     job_.compute.precision = inference_precision(job_.compute, hardware_.device().is_cuda());
     hardware_.load_kernels(job_);
     if (!job_.checkpoint.resume_from.empty())
@@ -46,12 +48,13 @@ class Inference {
     Json event = {{"loss", result.loss},
                   {"perplexity", std::exp(result.loss)},
                   {"labelled_tokens", result.labelled_tokens},
-                  {"rows", result.rows}};
+                  {"rows", result.rows},
+                  {"precision", job_.compute.precision}};
     if (!result.loss_by_source.is_null()) event["loss_by_source"] = result.loss_by_source;
     emit("eval", event);
   }
 
-  void generate() { serve_generation(*load(), std::cin); }
+  void generate() { serve_requests(*load(), std::cin); }
 
   void export_to(const fs::path& folder, const std::vector<std::string>& flags) {
     at::ScalarType dtype = scalar_type(export_precision(job_, job_.compute.precision));
@@ -87,12 +90,19 @@ class Inference {
  private:
   const OpenCheckpoint* checkpoint() const { return checkpoint_ ? &*checkpoint_ : nullptr; }
 
-  // FP8, fast paths and layouts are for training only.
-  static Job for_one_process(Job job) {
-    job.parallel = {};
+  // A run's own job.json names the layout in which it trained, which holds only for as many processes.
+  static Job without_training_paths(Job job) {
+    if (environment_variable("WORLD_SIZE") != std::to_string(job.parallel.world())) job.parallel = {};
     job.compute.fp8.reset();
     job.compute.fast_paths.clear();
     return job;
+  }
+
+  static RankEnvironment join_ranks(const Job& job) {
+    if (job.parallel.world() == 1) return {};
+    const RankEnvironment environment = RankEnvironment::read(job.parallel.world());
+    if (environment.rank > 0) own_reporter = Reporter::kRank;
+    return environment;
   }
 
   std::unique_ptr<Model> load() {
@@ -127,11 +137,15 @@ void run(const std::vector<std::string>& words, Job& job) {
   if (words == std::vector<std::string>{"race"}) return serve_races(Json::parse(std::cin));
   const bool exporting = words.size() >= 3 && words[0] == "export";
   if (words.size() != 2 && !exporting) refuse("{}", kUsage);
-  job = job_from_json(read_json(words[1]), words[1]);
+  std::string first_line;
+  if (words[1] == "-") std::getline(std::cin, first_line);
+  job = job_from_json(words[1] == "-" ? parse_json(first_line, "standard input") : read_json(words[1]),
+                      words[1]);
   check_job(job, words[1]);
   if (words[0] == "train") return train(job);
   if (words[0] == "eval") return Inference(job).eval();
   if (words[0] == "generate") return Inference(job).generate();
+  job.parallel = {};
   if (exporting) return Inference(job).export_to(words[2], {words.begin() + 3, words.end()});
   refuse("{}", kUsage);
 }

@@ -25,7 +25,7 @@ void from_json(const Json& json, Slice& slice) {
            json.at("key"),    json.at("checksum"), json.value("dtype", kFloat32State.dtype)};
 }
 
-BRAISE_JSON_FIELDS(Progress, step, rows, tokens, skipped_steps)
+BRAISE_JSON_FIELDS(Progress, step, rows, tokens, skipped_steps, baseline, validations)
 
 namespace {
 
@@ -139,7 +139,7 @@ void verify_slices(const fs::path& checkpoint, const std::vector<Slice>& slices)
 
 std::optional<double> monitored_value(const Manifest& manifest, Monitor monitor) {
   if (monitor == Monitor::kStep) return static_cast<double>(manifest.progress.step);
-  const Json value = manifest.metrics.value(monitor == Monitor::kLoss ? "loss" : "val_loss", Json());
+  const Json value = manifest.metrics.value(Json(monitor).get<std::string>(), Json());
   return value.is_number() ? std::optional(value.get<double>()) : std::nullopt;
 }
 

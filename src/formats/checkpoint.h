@@ -34,6 +34,8 @@ struct Progress {
   int64_t rows = 0;                    // consumed: the position in the data order
   int64_t tokens = 0;                  // without padding
   std::vector<int64_t> skipped_steps;  // Those that were not finite, and so changed no weight.
+  Json baseline;                       // The starting model's figures, as in Outcome. Null if it had none.
+  Json validations = Json::array();    // The `step` and the figures of each so far.
 };
 
 struct Manifest {
@@ -41,7 +43,7 @@ struct Manifest {
   Progress progress;
   std::string frozen_checksum;  // Of the weights that are not trained, and so not saved.
   std::vector<Slice> slices;
-  Json metrics = Json::object();  // `loss` and `val_loss` of its step, where that had them.
+  Json metrics = Json::object();  // Those of its step that can rank it, where that had them.
 };
 
 Json slices_to_json(const std::vector<Slice>& slices);

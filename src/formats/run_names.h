@@ -9,6 +9,7 @@ inline constexpr const char* kJobFile = "job.json";
 inline constexpr const char* kRecipeFile = "resolved-recipe.yaml";
 inline constexpr const char* kMetricsFile = "metrics.jsonl";
 inline constexpr const char* kAttemptsFile = "attempts.json";
+inline constexpr const char* kOutcomeFile = "outcome.json";
 inline constexpr const char* kTraceFile = "trace.json";
 inline constexpr const char* kEventFilePrefix = "events.out.tfevents.";
 inline constexpr const char* kLogFolder = "logs";
@@ -25,6 +26,7 @@ inline constexpr const char* kFinishFolder = "finished";  // A manifest alone, f
 
 inline constexpr const char* kManifestFile = "manifest.json";  // In a checkpoint.
 inline constexpr const char* kMergedFolder = "final-model";    // In an adapter's export: the merged model.
+inline constexpr const char* kModelCard = "README.md";
 inline constexpr const char* kExportRecord = ".braise-export.json";
 
 }  // namespace braise

@@ -42,25 +42,6 @@ std::string origin_of(const std::string& url) {
   return fmt::format("{}://{}:{}", part(CURLUPART_SCHEME), part(CURLUPART_HOST), part(CURLUPART_PORT));
 }
 
-void set_connection_options(CURL* curl) {
-  curl_easy_setopt(curl, CURLOPT_PROTOCOLS_STR, "http,https");
-  curl_easy_setopt(curl, CURLOPT_USERAGENT, "braise");
-  curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
-  curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, 1L << 19);
-  curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, 10L);
-  const long timeout = std::strtol(environment_variable("HF_HUB_DOWNLOAD_TIMEOUT").c_str(), nullptr, 10);
-  curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
-  curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, timeout > 0 ? std::min(timeout, 3600L) : 30L);
-  for (const std::string& bundle :
-       {certificate_bundle(), environment_variable("CURL_CA_BUNDLE"),
-        environment_variable("REQUESTS_CA_BUNDLE"), environment_variable("SSL_CERT_FILE")}) {
-    if (!bundle.empty()) curl_easy_setopt(curl, CURLOPT_CAINFO, bundle.c_str());  // The last wins.
-  }
-  if (const std::string folder = environment_variable("SSL_CERT_DIR"); !folder.empty()) {
-    curl_easy_setopt(curl, CURLOPT_CAPATH, folder.c_str());
-  }
-}
-
 // A reply that is kept in memory.
 struct TextDownload {
   std::string content;
@@ -106,6 +87,25 @@ bool has_checksum(const RemoteFile& file, const fs::path& path) {
 }
 
 }  // namespace
+
+void set_connection_options(CURL* curl) {
+  curl_easy_setopt(curl, CURLOPT_PROTOCOLS_STR, "http,https");
+  curl_easy_setopt(curl, CURLOPT_USERAGENT, "braise");
+  curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
+  curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, 1L << 19);
+  curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, 10L);
+  const long timeout = std::strtol(environment_variable("HF_HUB_DOWNLOAD_TIMEOUT").c_str(), nullptr, 10);
+  curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
+  curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, timeout > 0 ? std::min(timeout, 3600L) : 30L);
+  for (const std::string& bundle :
+       {certificate_bundle(), environment_variable("CURL_CA_BUNDLE"),
+        environment_variable("REQUESTS_CA_BUNDLE"), environment_variable("SSL_CERT_FILE")}) {
+    if (!bundle.empty()) curl_easy_setopt(curl, CURLOPT_CAINFO, bundle.c_str());  // The last wins.
+  }
+  if (const std::string folder = environment_variable("SSL_CERT_DIR"); !folder.empty()) {
+    curl_easy_setopt(curl, CURLOPT_CAPATH, folder.c_str());
+  }
+}
 
 struct HubClient::Reply {
   long status = 0;      // 0 if the transfer failed.

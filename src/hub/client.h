@@ -60,6 +60,9 @@ class HubClient {
 // The content at an https address. Refuses if there is none, or more than `max_bytes`.
 std::string download_small_file(const std::string& url, size_t max_bytes);
 
+// The protocols, time limits and certificates of any request, for a libcurl handle.
+void set_connection_options(void* curl);
+
 bool is_commit(std::string_view text);
 
 }  // namespace braise

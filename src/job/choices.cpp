@@ -54,6 +54,8 @@ void keep_choices(Job& job, OpenChoices& choices, const Job& stored) {
     if (before.contains(pointer) && now.contains(pointer)) now[pointer] = before[pointer];
   }
   job = job_from_json(now, "the run's job");
+  if (job.checkpoint.monitor == Monitor::kValidationReward && !job.validation.reward)
+    job.checkpoint.monitor = Monitor::kStep;
   // No recipe sets these; they followed from the data when the run began.
   if (job.lora && stored.lora) {
     job.lora->input_tokens = stored.lora->input_tokens;

@@ -13,6 +13,7 @@
 #include "base/json_fields.h"
 #include "job/objective.h"
 #include "job/optimizer.h"
+#include "job/reward.h"
 
 namespace braise {
 
@@ -203,6 +204,23 @@ struct ComputeSpec {
 BRAISE_JSON_FIELDS(ComputeSpec, accelerator, precision, fp8, recompute, offload_activations,
                    activation_horizon, deterministic, fused_kernels, fast_paths)
 
+// What ranks a run's checkpoints. Each name is a field of the metrics.
+enum class Monitor { kStep, kLoss, kValidationLoss, kValidationReward };
+BRAISE_JSON_NAMES(Monitor, {Monitor::kStep, "step"}, {Monitor::kLoss, "loss"},
+                  {Monitor::kValidationLoss, "val_loss"}, {Monitor::kValidationReward, "val_reward"})
+
+inline bool needs_validation(Monitor monitor) {
+  return monitor == Monitor::kValidationLoss || monitor == Monitor::kValidationReward;
+}
+
+// The run ends once `patience` validations in a row have not beaten the best by more than `min_delta`.
+struct EarlyStopSpec {
+  Monitor monitor = Monitor::kValidationLoss;
+  int64_t patience = 3;
+  double min_delta = 0;
+};
+BRAISE_JSON_FIELDS(EarlyStopSpec, monitor, patience, min_delta)
+
 struct ValidationSpec {
   int64_t every_steps = 0;  // 0: only after the last step.
   double every_epochs = 0;  // If positive, it sets every_steps once the rows are counted.
@@ -210,13 +228,14 @@ struct ValidationSpec {
   // A pass reads this share of the rows, and at most max_batches micro-batches a rank if that is positive.
   double share = 0;  // 0: no validation
   int64_t max_batches = 0;
+  // With a reward, each pass also answers the first max_answers records, greedily.
+  std::optional<RewardSpec> reward;
+  int64_t max_answers = 200;
+  int64_t max_new_tokens = 512;
+  std::optional<EarlyStopSpec> early_stop;
 };
-BRAISE_JSON_FIELDS(ValidationSpec, every_steps, every_epochs, micro_rows, share, max_batches)
-
-// What ranks a run's checkpoints.
-enum class Monitor { kStep, kLoss, kValidationLoss };
-BRAISE_JSON_NAMES(Monitor, {Monitor::kStep, "step"}, {Monitor::kLoss, "loss"},
-                  {Monitor::kValidationLoss, "val_loss"})
+BRAISE_JSON_FIELDS(ValidationSpec, every_steps, every_epochs, micro_rows, share, max_batches, reward,
+                   max_answers, max_new_tokens, early_stop)
 
 struct CheckpointSpec {
   std::string dir;
@@ -239,6 +258,15 @@ BRAISE_JSON_FIELDS(CheckpointSpec, dir, resume_from, resume_if_exists, every_ste
                    node_failure_hours, in_background, keep, monitor, highest_is_best, save_last,
                    export_every_steps, export_last, final_export_dir)
 
+struct MlflowSpec {
+  std::string tracking_uri;
+  std::string experiment;
+  std::string run_name;
+  std::string prefix;  // Of each metric's name.
+  std::map<std::string, std::string> tags;
+};
+BRAISE_JSON_FIELDS(MlflowSpec, tracking_uri, experiment, run_name, prefix, tags)
+
 struct OutputSpec {
   std::string run_dir;           // metrics.jsonl, logs and the links `model` and `adapter`
   std::string tensorboard_dir;   // Empty: no event files.
@@ -246,9 +274,10 @@ struct OutputSpec {
   std::optional<std::string> sample_prompt;  // If set, `run` ends by printing the model's continuation of it.
   int64_t trace_first_step = 0;              // A Chrome trace of these steps. 0: none.
   int64_t trace_last_step = 0;
+  std::optional<MlflowSpec> mlflow;
 };
 BRAISE_JSON_FIELDS(OutputSpec, run_dir, tensorboard_dir, log_every_steps, sample_prompt, trace_first_step,
-                   trace_last_step)
+                   trace_last_step, mlflow)
 
 // Every path in a job is local. These say which of them stand for s3:// addresses; the agent does the
 // copying.

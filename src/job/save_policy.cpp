@@ -43,7 +43,7 @@ bool saves_before_the_end(const Job& job, int64_t step) {
   };
   const CheckpointSpec& policy = job.checkpoint;
   return comes_again(policy.every_steps) || policy.every_seconds > 0 || policy.node_failure_hours > 0 ||
-         (policy.monitor == Monitor::kValidationLoss && comes_again(job.validation.every_steps));
+         (needs_validation(policy.monitor) && comes_again(job.validation.every_steps));
 }
 
 bool SaveTimer::is_due() const {

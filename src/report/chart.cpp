@@ -22,6 +22,7 @@ constexpr size_t kFewestToSmooth = 100;
 constexpr size_t kColours = 8;
 // Far above any metric, and low enough that no span overflows.
 constexpr double kLargestValue = 1e300;
+constexpr double kLeastOnALogScale = 1e-8;
 
 // From a round number to a round number, in about five round steps.
 class Axis {
@@ -56,7 +57,8 @@ std::string label(double value) {
 
 std::string draw_chart(const Chart& chart, const std::vector<Curve>& curves) {
   const auto scaled = [&](const Point& point) {
-    return std::clamp(point.value / chart.unit, -kLargestValue, kLargestValue);
+    const double value = std::clamp(point.value / chart.unit, -kLargestValue, kLargestValue);
+    return chart.logarithmic ? std::log10(std::max(value, kLeastOnALogScale)) : value;
   };
   double last_step = 1, low = chart.from_zero ? 0 : kLargestValue, high = -kLargestValue;
   for (const Curve& curve : curves) {
@@ -76,7 +78,9 @@ std::string draw_chart(const Chart& chart, const std::vector<Curve>& curves) {
   for (int index = 0; index < upward.ticks(); ++index) {
     svg += fmt::format(
         R"(<path class="grid" d="M{0} {1:.1f}H{2}"/><text x="{3}" y="{1:.1f}" dy="4" text-anchor="end">{4}</text>)",
-        kLeft, y(upward.tick(index)), kRight, kLeft - 6, label(upward.tick(index)));
+        kLeft, y(upward.tick(index)), kRight, kLeft - 6,
+        chart.logarithmic ? fmt::format("{:.3g}", std::pow(10, upward.tick(index)))
+                          : label(upward.tick(index)));
   }
   const auto below = [&](double at, double depth, const std::string& text) {
     svg +=
@@ -99,6 +103,9 @@ std::string draw_chart(const Chart& chart, const std::vector<Curve>& curves) {
     if (smooths) polyline(averaged(curve.points, std::min(kMostMeans, count / kFewestInAMean)), "mean");
     for (const Point& point : count <= kMostDots ? curve.points : Series())
       svg += fmt::format(R"(<circle cx="{:.1f}" cy="{:.1f}" r="2.2"/>)", x(point.step), y(scaled(point)));
+    if (curve.ringed)
+      svg += fmt::format(R"(<circle class="exported" cx="{:.1f}" cy="{:.1f}" r="6"/>)", x(curve.ringed->step),
+                         y(scaled(*curve.ringed)));
     for (const double step : curve.marked_steps)
       svg += fmt::format(R"(<path class="restart" d="M{:.1f} {}V{}"/>)", x(step), kTop, kBottom);
     svg += "</g>";

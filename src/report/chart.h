@@ -1,6 +1,7 @@
 // Line charts, as inline SVG or as text for a terminal.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -14,6 +15,7 @@ struct Curve {
   size_t run = 0;  // Picks the style sheet's class for its colour.
   Series points;
   std::vector<double> marked_steps;
+  std::optional<Point> ringed;  // The step that was exported.
 };
 
 struct Chart {
@@ -22,6 +24,7 @@ struct Chart {
   bool from_zero = true;
   bool noisy = false;  // A long curve is then drawn faintly, under its running mean.
   const char* across = "step";
+  bool logarithmic = false;
 };
 
 // An SVG element.

@@ -13,8 +13,9 @@ namespace braise {
 namespace {
 
 constexpr std::streamsize kLongestLine = 1 << 20;
-constexpr const char* kFields[] = {"loss",   "val_loss",          "grad_norm",        "lr",
-                                   "tokens", "tokens_per_second", "peak_memory_bytes"};
+constexpr const char* kFields[] = {
+    "loss",      "val_loss", "val_reward", "base_val_loss",     "base_val_reward",
+    "grad_norm", "lr",       "tokens",     "tokens_per_second", "peak_memory_bytes"};
 
 void add_line(History& history, const Json& line) {
   const double step = line["step"];
@@ -64,6 +65,10 @@ History read_history(const fs::path& run_dir) {
              path.string(), number);
     }
   }
+  history.outcome = read_outcome(run_dir);
+  const Series& rates = history.of("lr");
+  if (history.outcome && (rates.empty() || std::llround(rates.back().step) != history.outcome->last_step))
+    history.outcome.reset();
   return history;
 }
 

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "formats/outcome.h"
 #include "runs/attempts.h"
 
 namespace braise {
@@ -22,6 +23,7 @@ struct History {
   std::map<std::string, Series> series;
   std::vector<int64_t> skipped_steps;
   RunRecord record;
+  std::optional<Outcome> outcome;  // If the run has ended.
 
   const Series& of(const std::string& field) const;
 };

@@ -37,6 +37,8 @@ polyline { fill: none; stroke: currentColor; stroke-width: 1.5; stroke-linejoin:
 .legend { position: sticky; top: 0; z-index: 1; max-height: 20vh; overflow-y: auto; margin: 1rem 0 0; padding: .4rem 0; background: Canvas }
 .legend span { margin-right: 1.2rem } .legend span, .figures td, .restarts th, .restarts td:first-child { white-space: nowrap }
 g:hover polyline { stroke-width: 3 } .restart { stroke: currentColor; stroke-dasharray: 3 3 }
+.exported { fill: none; stroke: currentColor; stroke-width: 1.5 } .samples td { width: 25% }
+.log, #log:checked ~ .charts .linear { display: none } #log:checked ~ .charts .log { display: block }
 i { display: inline-block; width: .8em; height: .8em; margin-right: .4em; background: currentColor }
 .run0 { color: #0072b2 } .run1 { color: #d55e00 } .run2 { color: #009e73 } .run3 { color: #cc79a7 }
 .run4 { color: #e69f00 } .run5 { color: #56b4e9 } .run6 { color: #888 } .run7 { color: #b8a900 }
@@ -49,6 +51,7 @@ constexpr Chart kLossByTokens{
 constexpr std::pair<const char*, Chart> kCharts[] = {
     {"loss", {.title = "Loss", .from_zero = false, .noisy = true}},
     {"val_loss", {.title = "Validation loss", .from_zero = false}},
+    {"val_reward", {.title = "Validation reward"}},
     {"lr", {.title = "Learning rate"}},
     {"grad_norm", {.title = "Gradient norm", .noisy = true}},
     {"tokens_per_second", {.title = "Tokens a second", .noisy = true}},
@@ -121,15 +124,29 @@ std::string legend(const std::vector<History>& runs) {
 std::string charts(const std::vector<History>& runs) {
   std::string html;
   const auto add = [&](const Chart& chart, const std::vector<Curve>& curves) {
-    if (!curves.empty())
-      html += fmt::format("<section><h2>{}</h2>{}</section>\n", chart.title, draw_chart(chart, curves));
+    if (curves.empty()) return;
+    std::string drawn = draw_chart(chart, curves);
+    // The page has no script, so a loss is drawn on both scales, and a check box hides one.
+    if (Chart on_log_scale = chart; !chart.from_zero) {
+      on_log_scale.logarithmic = true;
+      drawn = fmt::format(R"(<div class="linear">{}</div><div class="log">{}</div>)", drawn,
+                          draw_chart(on_log_scale, curves));
+    }
+    html += fmt::format("<section><h2>{}</h2>{}</section>\n", chart.title, drawn);
   };
   for (const auto& [field, chart] : kCharts) {
     std::vector<Curve> curves;
     for (size_t index = 0; index < runs.size(); ++index) {
       const History& run = runs[index];
-      if (run.of(field).empty()) continue;
+      const Series& baseline = run.of(fmt::format("base_{}", field));
+      if (run.of(field).empty() && baseline.empty()) continue;
       Curve& curve = curves.emplace_back(run.name, index, run.of(field));
+      if (!baseline.empty()) curve.points.insert(curve.points.begin(), {0, baseline.front().value});
+      if (run.outcome && run.outcome->figures.contains(field)) {
+        const auto exported =
+            std::ranges::find(curve.points, static_cast<double>(run.outcome->step), &Point::step);
+        if (exported != curve.points.end()) curve.ringed = *exported;
+      }
       for (size_t attempt = 1; attempt < run.record.attempts.size(); ++attempt)
         curve.marked_steps.push_back(static_cast<double>(run.record.attempts[attempt].first_step));
     }
@@ -137,9 +154,55 @@ std::string charts(const std::vector<History>& runs) {
     if (std::string_view(field) == "loss") add(kLossByTokens, loss_by_tokens(runs));
   }
   return fmt::format(
-      "<div>{}<div class=\"charts\">\n{}</div></div>\n<p class=\"note\">A bold line over a faint one is its "
-      "running mean. A dashed line marks the step from which a restart went on.</p>\n",
+      "<div>{}<p></p><input type=\"checkbox\" id=\"log\"> <label for=\"log\">Losses on a log scale</label>"
+      "<div class=\"charts\">\n{}</div></div>\n<p class=\"note\">A bold line over a faint one is its "
+      "running mean. A dashed line marks the step from which a restart went on. Validation at step 0 is the "
+      "untuned model's, and a ring marks the exported step.</p>\n",
       runs.size() == 1 ? "" : legend(runs), html);
+}
+
+std::string gains(const std::vector<History>& runs) {
+  std::vector<Row> rows;
+  for (size_t index = 0; index < runs.size(); ++index) {
+    const std::optional<Outcome>& outcome = runs[index].outcome;
+    if (!outcome || !outcome->figures.contains("val_loss")) continue;
+    Row& row = rows.emplace_back(
+        Row{coloured_name(runs, index), fmt::format("{} of {}", outcome->step, outcome->last_step)});
+    for (const char* field : {"val_loss", "val_reward"}) {
+      for (const Json* figures : {&outcome->baseline, &outcome->figures})
+        row.push_back(figures->contains(field) && figures->at(field).is_number()
+                          ? fmt::format("{:.4f}", figures->at(field).get<double>())
+                          : "-");
+    }
+  }
+  if (rows.empty()) return "";
+  return "<h2>On held-out data</h2>\n" +
+         table({"Run", "Exported step", "Untuned loss", "Exported loss", "Untuned reward", "Exported reward"},
+               rows, "figures");
+}
+
+std::string sample_answers(const std::vector<History>& runs) {
+  const auto text_of = [](const Json& figures, size_t sample, const char* field) {
+    const Json::json_pointer place(fmt::format("/samples/{}/{}", sample, field));
+    return figures.contains(place) && figures[place].is_string()
+               ? escape_html(figures[place].get<std::string>())
+               : "";
+  };
+  std::string html;
+  for (size_t index = 0; index < runs.size(); ++index) {
+    const std::optional<Outcome>& outcome = runs[index].outcome;
+    if (!outcome || !outcome->figures.contains("samples")) continue;
+    std::vector<Row> rows(outcome->figures["samples"].size());
+    for (size_t sample = 0; sample < rows.size(); ++sample) {
+      rows[sample] = {
+          text_of(outcome->figures, sample, "prompt"), text_of(outcome->baseline, sample, "answer"),
+          text_of(outcome->figures, sample, "answer"), text_of(outcome->figures, sample, "reference")};
+    }
+    html += fmt::format("<h2>Sample answers{}</h2>\n{}",
+                        runs.size() == 1 ? "" : " of " + coloured_name(runs, index),
+                        table({"Held-out prompt", "Untuned", "Exported", "In the data"}, rows, "samples"));
+  }
+  return html;
 }
 
 std::string restarts(const std::vector<History>& runs) {
@@ -190,7 +253,8 @@ std::string report_page(const std::vector<History>& runs) {
       runs.size() == 1 ? escape_html(runs[0].name) : fmt::format("{} runs compared", runs.size());
   return fmt::format(
       "{0}{1}<title>{2}</title></head><body>\n<h1>{2}</h1>\n{3}{4}<h2>Restarts</h2>\n{5}{6}</body></html>\n",
-      kHead, kStyle, title, summary_table(runs), charts(runs), restarts(runs),
+      kHead, kStyle, title, summary_table(runs) + gains(runs), charts(runs) + sample_answers(runs),
+      restarts(runs),
       runs.size() == 1 ? "" : "<h2>Differences between the recipes</h2>\n" + differences(runs));
 }
 
@@ -233,6 +297,8 @@ Json run_summary(const History& run) {
           {"tokens", ranked("tokens", 1)},
           {"loss", last("loss")},
           {"val_loss", last("val_loss")},
+          {"val_reward", last("val_reward")},
+          {"outcome", Json(run.outcome)},
           {"median_tokens_per_second", ranked("tokens_per_second", 0.5)},
           {"peak_memory_bytes", ranked("peak_memory_bytes", 1)},
           {"skipped_steps", run.skipped_steps.size()},

@@ -7,6 +7,7 @@
 #include "data/prepare.h"
 #include "formats/adapter_folder.h"
 #include "formats/image_settings.h"
+#include "formats/outcome.h"
 #include "hub/hub.h"
 #include "runs/lock.h"
 #include "runs/run_folder.h"
@@ -111,7 +112,20 @@ SavedModel from_checkpoint(const fs::path& folder) {
 SavedModel from_run(const fs::path& folder) {
   Job job = read_run_job(folder);
   find_run_tokenizer(job, folder);
-  const std::optional<FoundCheckpoint> checkpoint = newest_checkpoint(job.checkpoint.dir);
+  std::optional<FoundCheckpoint> checkpoint = newest_checkpoint(job.checkpoint.dir);
+  // A run that has ended stands for the step that it shipped.
+  const std::optional<Outcome> outcome = read_outcome(folder);
+  if (outcome && outcome->step != outcome->last_step && checkpoint &&
+      checkpoint->manifest.progress.step <= outcome->last_step) {
+    const fs::path best = checkpoint_path(job, outcome->step);
+    checkpoint = unless_refused([&] { return FoundCheckpoint{best, read_manifest(best)}; });
+    if (checkpoint) {
+      use_checkpoint(job, *checkpoint);
+      print_message(
+          fmt::format("Using the checkpoint of step {}, the best of {}", outcome->step, outcome->last_step));
+      return {job, folder, best, true};
+    }
+  }
   const fs::path record = finish_record(job.checkpoint.dir);
   const auto finish = record.empty() ? std::nullopt : std::optional(read_manifest(record));
   const fs::path link = folder / (job.lora ? kAdapterLink : kModelLink);

@@ -9,6 +9,7 @@
 #include "base/hash.h"
 #include "base/terminal.h"
 #include "formats/exports.h"
+#include "formats/outcome.h"
 #include "formats/starting_point.h"
 #include "job/resume.h"
 #include "job/save_policy.h"
@@ -238,6 +239,12 @@ bool BucketCheckpoints::restore() {
                          .remedy = "Restore one, or pick another exp_manager.checkpoint_dir"});
   if (choice.folder.empty()) return false;
   if (!is_on_disk) print_message(fmt::format("Fetched {}", bucket_.address(checkpoint_name(choice.folder))));
+  // The run may end by exporting its best step. The engine says so if that cannot be had.
+  if (const auto newest = read_stored_manifest(checkpoint_name(choice.folder))) {
+    const fs::path best = checkpoint_path(job_, steps_by_merit(newest->progress, job_.checkpoint).front());
+    if (best != choice.folder && !is_usable_here(best, place_) && std::ranges::count(list_whole(), best) > 0)
+      fetch_share(bucket_, checkpoint_name(best), best, place_);
+  }
   if (!local.empty() && step_of(local.front()) < step_of(choice.folder)) disown_last_export();
   restore_metrics(/*replace=*/!is_on_disk);
   for (const auto& [folder, cause] : choice.skipped) {

@@ -5,7 +5,6 @@
 
 #include "base/random.h"
 #include "engine/batch/rows.h"
-#include "engine/decode/sampling.h"
 #include "job/job.h"
 
 namespace braise {
@@ -58,31 +57,6 @@ TEST(RowOrder, PutsEachRowFirstEquallyOften) {
 TEST(RowOrder, RestsOnDrawsThatNeverChange) {
   EXPECT_EQ(random_word(0, 0), 0xe220a8397b1dcdafULL);
   EXPECT_EQ(permuted(0, 1'000'000, random_key(12345, "row order")), 115889);
-}
-
-std::vector<double> frequencies(const Sampling& sampling) {
-  const std::vector<float> logits = {std::log(0.1F), std::log(0.4F), std::log(0.2F), std::log(0.3F)};
-  constexpr int kDraws = 20000;
-  std::vector<double> shares(logits.size());
-  for (int draw = 0; draw < kDraws; ++draw)
-    shares[sample_token(logits, sampling, random_word(7, draw))] += 1.0 / kDraws;
-  return shares;
-}
-
-TEST(Sampling, DrawsInProportion) {
-  const std::vector<std::pair<Sampling, std::vector<double>>> cases = {
-      {{.temperature = 0}, {0, 1, 0, 0}},
-      {{}, {0.1, 0.4, 0.2, 0.3}},
-      {{.temperature = 0.5}, {1.0 / 30, 16.0 / 30, 4.0 / 30, 9.0 / 30}},
-      {{.top_k = 2}, {0, 4.0 / 7, 0, 3.0 / 7}},
-      {{.top_p = 0.75}, {0, 4.0 / 9, 2.0 / 9, 3.0 / 9}},
-      {{.top_k = 2, .top_p = 0.5}, {0, 1, 0, 0}},
-  };
-  for (const auto& [sampling, expected] : cases) {
-    const std::vector<double> found = frequencies(sampling);
-    for (size_t id = 0; id < expected.size(); ++id)
-      EXPECT_NEAR(found[id], expected[id], expected[id] == 0 ? 0 : 0.012);
-  }
 }
 
 }  // namespace

@@ -21,6 +21,16 @@ double number(const Json& event, const char* key) {
   return event.contains(key) && event[key].is_number() ? event[key].get<double>() : std::nan("");
 }
 
+std::string validation_figures(const Json& event) {
+  std::string text;
+  if (event.contains("val_loss")) text += fmt::format("  val_loss {:.4f}", number(event, "val_loss"));
+  const Json by_source = event.value("val_loss_by_source", Json());
+  for (const auto& [source, loss] : by_source.items())
+    text += fmt::format("  ({} {:.4f})", printable(source), loss.get<double>());
+  if (event.contains("val_reward")) text += fmt::format("  val_reward {:.4f}", number(event, "val_reward"));
+  return text;
+}
+
 class ProgressView : public EventSink {
  public:
   explicit ProgressView(int64_t log_every_steps) : log_every_steps_(log_every_steps) {}
@@ -29,6 +39,8 @@ class ProgressView : public EventSink {
     const Json& kind = event.at("event");
     if (kind == "start") {
       show_start(event);
+    } else if (kind == "baseline") {
+      print_message("untuned" + validation_figures(event));
     } else if (kind == "step") {
       show_step(event);
     } else if (kind == "checkpoint" || kind == "export") {
@@ -71,10 +83,7 @@ class ProgressView : public EventSink {
 
     std::string line = fmt::format("step {}/{}  loss {:.4f}", step, max_steps_, number(event, "loss"));
     const bool validated = event.contains("val_loss");
-    if (validated) line += fmt::format("  val_loss {:.4f}", number(event, "val_loss"));
-    const Json by_source = event.value("val_loss_by_source", Json());
-    for (const auto& [source, loss] : by_source.items())
-      line += fmt::format("  ({} {:.4f})", printable(source), loss.get<double>());
+    line += validation_figures(event);
     line += fmt::format("  {} tokens/s", format_count(std::llround(number(event, "tokens_per_second"))));
     if (step < max_steps_) {
       line += fmt::format("  {} left",
@@ -98,7 +107,8 @@ class ProgressView : public EventSink {
 
 }  // namespace
 
-std::shared_ptr<EventSink> make_progress_sink(const Job& job, const NodePlace& place) {
+std::shared_ptr<EventSink> make_progress_sink(const Job& job, const NodePlace& place,
+                                              const std::map<std::string, std::string>& /*environment*/) {
   return place.rank == 0 ? std::make_shared<ProgressView>(job.output.log_every_steps) : nullptr;
 }
 

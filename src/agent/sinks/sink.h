@@ -20,9 +20,11 @@ class EventSink {
   virtual void flush() {}
 };
 
-// Each gives its sink for one node of a job, or null if that node or job has no use for it.
-using MakeSink = std::shared_ptr<EventSink>(const Job& job, const NodePlace& place);
-MakeSink make_progress_sink;
-inline constexpr MakeSink* kSinks[] = {make_progress_sink};
+// Each gives its sink for one node of a job, or null if that node or job has no use for it. The job is
+// settled by the first event. `environment` is the recipe's, and may hold secrets.
+using MakeSink = std::shared_ptr<EventSink>(const Job& job, const NodePlace& place,
+                                            const std::map<std::string, std::string>& environment);
+MakeSink make_progress_sink, make_mlflow_sink;
+inline constexpr MakeSink* kSinks[] = {make_progress_sink, make_mlflow_sink};
 
 }  // namespace braise

@@ -165,6 +165,8 @@ void ChildProcesses::start(const ProcessSpec& spec) {
   open_pipe(child.streams[2].descriptor, theirs[2]);
   ::fcntl(child.streams[0].descriptor.get(), F_SETFL, O_NONBLOCK);
   child.streams[0].pending = spec.input;
+  child.takes_more_input = spec.takes_more_input;
+  child.longest_line = spec.longest_line;
 
   // Until the child has reset them, our handlers would run in it too, and queue a signal twice.
   sigset_t all;
@@ -205,10 +207,11 @@ void ChildProcesses::signal_groups(int number) const {
   }
 }
 
-ChildProcesses::Notice ChildProcesses::next(const SignalQueue& signals,
+ChildProcesses::Notice ChildProcesses::next(const SignalQueue* signals,
                                             std::optional<Clock::time_point> deadline) {
   while (true) {
-    if (const int number = signals.take()) return {Notice::Kind::kSignal, 0, "", number};
+    if (const int number = signals != nullptr ? signals->take() : 0)
+      return {Notice::Kind::kSignal, 0, "", number};
     for (size_t index = 0; index < children_.size(); ++index) {
       if (std::optional<Notice> notice = take_notice(index)) return *std::move(notice);
     }
@@ -227,10 +230,10 @@ std::optional<ChildProcesses::Notice> ChildProcesses::take_notice(size_t index) 
   for (const int stream : {STDOUT_FILENO, STDERR_FILENO}) {
     std::string& pending = child.streams[stream].pending;
     const size_t end = pending.find('\n');
-    if (end == std::string::npos) continue;
+    if (end == std::string::npos && pending.size() <= child.longest_line) continue;
     Notice notice{stream == STDOUT_FILENO ? Notice::Kind::kOutputLine : Notice::Kind::kErrorLine, index,
                   pending.substr(0, end)};
-    pending.erase(0, end + 1);
+    pending.erase(0, notice.line.size() + 1);
     return notice;
   }
   const bool is_open = child.streams[1].descriptor.get() >= 0 || child.streams[2].descriptor.get() >= 0;
@@ -242,15 +245,15 @@ std::optional<ChildProcesses::Notice> ChildProcesses::take_notice(size_t index) 
   return Notice{Notice::Kind::kExited, index, "", WEXITSTATUS(*status)};
 }
 
-void ChildProcesses::transfer(const SignalQueue& signals, int timeout_milliseconds) {
-  std::vector<pollfd> watched = {{signals.descriptor(), POLLIN, 0}};
+void ChildProcesses::transfer(const SignalQueue* signals, int timeout_milliseconds) {
+  std::vector<pollfd> watched = {{signals != nullptr ? signals->descriptor() : -1, POLLIN, 0}};
   for (Child& child : children_) {
     auto& [input, output, errors] = child.streams;
-    if (input.pending.empty()) input.descriptor.close();
+    if (input.pending.empty() && !child.takes_more_input) input.descriptor.close();
     // With its pipes closed, nothing here would tell of its end.
     if (child.id > 0 && output.descriptor.get() < 0 && errors.descriptor.get() < 0)
       timeout_milliseconds = kMillisecondsBetweenLooks;
-    watched.push_back({input.descriptor.get(), POLLOUT, 0});
+    watched.push_back({input.pending.empty() ? -1 : input.descriptor.get(), POLLOUT, 0});
     watched.push_back({output.descriptor.get(), POLLIN, 0});
     watched.push_back({errors.descriptor.get(), POLLIN, 0});
   }

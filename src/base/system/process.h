@@ -50,10 +50,12 @@ class SignalQueue {
 
 struct ProcessSpec {
   std::vector<std::string> arguments;
-  std::string input;                               // All of its standard input.
+  std::string input;                               // Its standard input, or the start of it.
   std::map<std::string, std::string> environment;  // Added to ours.
   std::vector<int> cpus;                           // Where it may run. Empty: wherever we may.
   int inherited = -1;                              // A descriptor of ours that stays open in it.
+  bool takes_more_input = false;                   // Its standard input stays open for send().
+  size_t longest_line = SIZE_MAX;                  // A longer one arrives in pieces.
 };
 
 // Programs whose output we read by lines. Each has its own process group, so that the terminal's signals
@@ -79,7 +81,12 @@ class ChildProcesses {
   pid_t id(size_t child) const { return children_[child].id; }  // -1 once it has ended
 
   // Waits for the next thing to happen. A child's kExited or kKilled comes after all of its output.
-  Notice next(const SignalQueue& signals, std::optional<Clock::time_point> deadline);
+  // Without a queue it leaves signals to whoever has one.
+  Notice next(const SignalQueue* signals, std::optional<Clock::time_point> deadline);
+
+  // For a child that takes_more_input. The text goes out during next().
+  void send(size_t child, std::string_view text) { children_[child].streams[0].pending += text; }
+  void end_input(size_t child) { children_[child].takes_more_input = false; }
 
   void signal(int number) const;
   void signal_groups(int number) const;
@@ -92,10 +99,12 @@ class ChildProcesses {
   struct Child {
     pid_t id = -1;                  // -1 once it has been waited for
     std::array<Stream, 3> streams;  // stdin, stdout, stderr
+    bool takes_more_input = false;
+    size_t longest_line = SIZE_MAX;
   };
 
   std::optional<Notice> take_notice(size_t index);
-  void transfer(const SignalQueue& signals, int timeout_milliseconds);
+  void transfer(const SignalQueue* signals, int timeout_milliseconds);
 
   std::vector<Child> children_;
 };

@@ -1,13 +1,14 @@
-// `braise generate`: samples text from a saved model.
+// `braise generate`: answers a prompt, a file of them, or a person at a terminal.
+#include <poll.h>
 #include <unistd.h>
 
+#include <array>
 #include <cstdio>
 
-#include "agent/generation.h"
 #include "base/error.h"
 #include "base/strings.h"
 #include "base/terminal.h"
-#include "cli/model_options.h"
+#include "cli/answer_options.h"
 
 namespace braise {
 namespace {
@@ -27,64 +28,150 @@ std::string read_prompt() {
   return prompt;
 }
 
-GenerationRequest request_of(const Invocation& invocation) {
-  GenerationRequest request;
-  if (invocation.has("--raw") && (invocation.has("--chat") || invocation.has("--system"))) {
-    refuse("--raw leaves out the chat template, so it cannot go with --chat or --system");
+std::vector<std::string> images_of(const Invocation& invocation) {
+  if (!invocation.has("--image")) return {};
+  const std::vector<std::string>& paths = invocation.repeated.at("--image");
+  if (std::ranges::count(paths, "") > 0) refuse("--image needs the name of a file");
+  return paths;
+}
+
+Json answer_json(const Question& question, const Answer& answer, const SavedModel& saved) {
+  return {{"text", answer.text},
+          {"reason", answer.reason},
+          {"chat", question.encoded.chat},
+          {"prompt_ids", question.encoded.ids},
+          {"ids", answer.ids},
+          {"weights", saved.weights.string()}};
+}
+
+// Plain text is printed as soon as all before it has been, so an interrupted run keeps what it has.
+void answer_all(const Invocation& invocation, const SavedModel& saved, const Respondent& model,
+                const std::vector<Question>& questions, const AnswerSettings& settings) {
+  const bool as_json = invocation.has("--json");
+  const auto samples = static_cast<size_t>(settings.samples);
+  size_t printed = 0;
+  Answering answering(
+      questions, *model.tokenizer, settings, [&](const Question& /*question*/, Answer& /*answer*/) {
+        const std::vector<Answer>& answers = answering.answers();
+        for (; !as_json && printed < answers.size() && !answers[printed].reason.empty(); ++printed) {
+          const std::string record =
+              invocation.has("--data") ? fmt::format(" record {}", printed / samples + 1) : "";
+          const std::string sample = samples > 1 ? fmt::format(" sample {}", printed % samples + 1) : "";
+          clear_status();
+          print_result(fmt::format("---{}{}\n{}\n", record, sample, answers[printed].text));
+        }
+      });
+  run_answering(model, answering);
+  Json list = Json::array();
+  for (size_t index = 0; as_json && index < answering.answers().size(); ++index)
+    list.push_back(answer_json(questions[index / samples], answering.answers()[index], saved));
+  invocation.print(list, "");
+}
+
+// A terminal gives a line at a time. One that ends with a backslash goes on in the next. Nothing after
+// Ctrl-D.
+std::optional<std::string> read_turn(Conversation& conversation) {
+  constexpr int kMillisecondsBetweenLooks = 50;
+  std::fputs("> ", stderr);
+  std::string text;
+  while (!text.ends_with('\n') || text.ends_with("\\\n")) {
+    if (text.ends_with("\\\n")) text.erase(text.size() - 2, 1);
+    for (pollfd input{STDIN_FILENO, POLLIN, 0}; ::poll(&input, 1, kMillisecondsBetweenLooks) <= 0;)
+      conversation.idle();
+    std::array<char, 4096> bytes{};
+    const ssize_t count = ::read(STDIN_FILENO, bytes.data(), bytes.size());
+    if (count <= 0) return text.empty() ? std::nullopt : std::optional(text);
+    text.append(bytes.data(), count);
   }
-  if (invocation.has("--raw") || invocation.has("--chat")) request.chat = invocation.has("--chat");
-  if (invocation.has("--system")) request.system = invocation.options.at("--system");
-  if (invocation.has("--image")) {
-    for (const std::string& path : invocation.repeated.at("--image")) {
-      if (path.empty()) refuse("--image needs the name of a file");
-      request.images.push_back(fs::absolute(path));
+  text.pop_back();
+  return text;
+}
+
+// Leaves out the oldest turns, as far as the model's context demands.
+Question question_after(Json& turns, const std::string& text, const std::vector<std::string>& images,
+                        const Respondent& model) {
+  while (!turns.empty() && images.empty()) {
+    if (std::optional<Question> question =
+            unless_refused([&] { return question_of(text, images, model, turns); }))
+      return *std::move(question);
+    question_of(text, images, model);  // A turn that is refused by itself must not cost the others.
+    turns.erase(turns.begin(), turns.begin() + 2);
+    print_message("The oldest turn no longer fits the model's context, and is left out.");
+  }
+  return question_of(text, images, model, turns);
+}
+
+void chat(const Invocation& invocation, const Respondent& model, const AnswerSettings& settings) {
+  print_message(model.style.chat
+                    ? "Type a message. Ctrl-D ends the chat, and /new starts another."
+                    : "Type a prompt. This model has no chat, so each stands alone. Ctrl-D ends.");
+  Conversation conversation(model, settings);
+  Json turns = Json::array();
+  while (const std::optional<std::string> text = read_turn(conversation)) {
+    if (*text == "/new") turns.clear();
+    if (*text == "/new" || trimmed(*text).empty()) continue;
+    Question question;
+    if (const std::string refusal =
+            refusal_of([&] { question = question_after(turns, *text, images_of(invocation), model); });
+        !refusal.empty()) {
+      print_warning(refusal);
+      continue;
     }
+    const Answer answer = conversation.ask(question, print_result);
+    print_result("\n");
+    if (!model.style.chat) continue;
+    turns = question.prompt;
+    turns.push_back({{"role", "assistant"}, {"content", answer.text}});
   }
-  request.max_new_tokens = invocation.integer("--max-new-tokens", request.max_new_tokens, 1);
-  request.temperature = invocation.number("--temperature", request.temperature, 0);
-  request.top_k = invocation.integer("--top-k", request.top_k, 0);
-  request.top_p = invocation.number("--top-p", request.top_p, 0);
-  if (request.top_p == 0 || request.top_p > 1)
-    refuse("--top-p must be above 0 and at most 1, not {}", request.top_p);
-  request.seed = invocation.integer("--seed", request.seed, 0);
-  return request;
+  std::fputs("\n", stderr);
 }
 
 int generate(const Invocation& invocation) {
-  GenerationRequest request = request_of(invocation);
-  const SavedModel model = model_of(invocation);
-  say_if_quantized(model);
-  request.prompt = invocation.has("--prompt") ? invocation.options.at("--prompt") : read_prompt();
+  const AnswerSettings settings = answer_settings(invocation, {});
+  const bool has_data = invocation.has("--data");
+  for (const char* name : {"--prompt", "--image"}) {
+    if (has_data && invocation.has(name)) refuse("--data gives the prompts, so it cannot go with {}", name);
+  }
+  for (const char* name : {"--columns", "--ignore-fields", "--max-records"}) {
+    if (!has_data && invocation.has(name)) refuse("{} is for the records of --data", name);
+  }
+  const std::vector<std::string> images = images_of(invocation);
+  const SavedModel saved = model_of(invocation);
+  say_if_quantized(saved);
+  const Respondent model = respondent_of(saved, invocation);
   const bool as_json = invocation.has("--json");
-  const Generation result = generate_text(model, request, [&](const std::string& text) {
+  if (has_data) {
+    answer_all(invocation, saved, model, questions_of(invocation, model, /*with_choices=*/false), settings);
+    return 0;
+  }
+  if (!invocation.has("--prompt") && !as_json && settings.samples == 1 && ::isatty(STDIN_FILENO) != 0) {
+    chat(invocation, model, settings);
+    return 0;
+  }
+  const Question question = question_of(
+      invocation.has("--prompt") ? invocation.options.at("--prompt") : read_prompt(), images, model);
+  if (invocation.has("--samples")) {
+    answer_all(invocation, saved, model, {question}, settings);
+    return 0;
+  }
+  const Answer answer = Conversation(model, settings).ask(question, [&](const std::string& text) {
     if (!as_json) print_result(text);
   });
-  invocation.print({{"text", result.text},
-                    {"reason", result.reason},
-                    {"chat", result.chat},
-                    {"prompt_ids", result.prompt_ids},
-                    {"ids", result.ids},
-                    {"weights", model.weights.string()}},
-                   "\n");
+  invocation.print(answer_json(question, answer, saved), "\n");
   return 0;
 }
 
 }  // namespace
 
 Command generate_command() {
-  return {"generate", "RUN_OR_MODEL", fmt::format("Sample text from a model\n{}", kModelHelp),
-          with_model_options(
-              {{"--prompt", "TEXT", "What to continue or answer (default: standard input)"},
+  return {"generate", "RUN_OR_MODEL",
+          fmt::format("Answer a prompt or a file of them, or chat\n{}", kModelHelp),
+          with_answer_options(
+              {{"--prompt", "TEXT",
+                "What to continue or answer (default: standard input, or on a terminal a chat)"},
                {"--image", "FILE", "A JPEG or PNG file for a vision model; may be repeated", "", true},
-               {"--system", "TEXT", "A system message for the chat template"},
-               {"--chat", "", "Use the chat template (the default, unless the run was on plain text)"},
-               {"--raw", "", "Continue the prompt as plain text"},
-               {"--max-new-tokens", "N", "Stop after this many tokens (default 256)"},
-               {"--temperature", "T", "0 always takes the likeliest token (default 0.8)"},
-               {"--top-k", "K", "Draw from the K likeliest tokens (default 0: all)"},
-               {"--top-p", "P", "Draw from the likeliest tokens that add up to P (default 1)"},
-               {"--seed", "N", "The same seed gives the same text (default 0)"}},
-              true),
+               {"--data", "PATH", "Answer each prompt or chat of a file, folder, glob or Hub data set"}},
+              {}),
           generate};
 }
 

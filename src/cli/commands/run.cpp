@@ -2,8 +2,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "agent/engine.h"
-#include "agent/generation.h"
+#include "agent/answers/conversation.h"
 #include "agent/launch.h"
 #include "base/error.h"
 #include "base/system/host.h"
@@ -51,19 +50,20 @@ void print_summary(const Json& summary, const Launch& launch) {
 
 // Null if it cannot be made: the run itself has succeeded by now.
 Json make_sample(const Job& job, bool quiet) {
-  GenerationRequest request;
-  request.prompt = *job.output.sample_prompt;
-  request.top_k = 40;
+  const std::string& prompt = job.output.sample_prompt.value();
+  AnswerSettings settings{.top_k = 40};
   // Past the length of its training rows, a model's text falls apart.
-  const int64_t room = job.data.row_length - std::ssize(request.prompt);
-  request.max_new_tokens = std::clamp<int64_t>(room, 32, request.max_new_tokens);
+  const int64_t room = job.data.row_length - std::ssize(prompt);
+  settings.max_new_tokens = std::clamp<int64_t>(room, 32, settings.max_new_tokens);
   const auto show = [&](const std::string& text) {
     if (!quiet) print_result(text);
   };
   try {
-    const SavedModel model = find_saved_model(job.output.run_dir, "");
-    show(fmt::format("\nA sample:\n{}", request.prompt));
-    Json text = generate_text(model, request, show).text;
+    const SavedModel saved = find_saved_model(job.output.run_dir, "");
+    const Respondent model(saved, std::nullopt, std::nullopt);
+    const Question question = question_of(prompt, {}, model);
+    show(fmt::format("\nA sample:\n{}", prompt));
+    Json text = Conversation(model, settings).ask(question, show).text;
     show("\n");
     return text;
   } catch (const std::runtime_error& error) {

@@ -137,7 +137,7 @@ class MpiBackend : public ForegroundBackend {
     words.insert(words.end(), {"bash", submission.folder + "/" + kNodeScript});
     return fmt::format("{}cd {} || exit\nrm -f {}\nexec {}\n",
                        script_head(submission, "Starts the job on every host."),
-                       shell_word(submission.folder), kOutcomeFile, shell_words(words));
+                       shell_word(submission.folder), kEndingFile, shell_words(words));
   }
 };
 

@@ -110,7 +110,7 @@ requeue_if() {{
 }}
 )sh",
                      fmt::arg("saved", kSavedStepFile), fmt::arg("idle", kMostIdleStarts),
-                     fmt::arg("starts", kMostIdleStarts + 1), fmt::arg("outcome", kOutcomeFile),
+                     fmt::arg("starts", kMostIdleStarts + 1), fmt::arg("outcome", kEndingFile),
                      fmt::arg("cancelled", kCancelledFile));
 }
 
@@ -126,7 +126,7 @@ rm -f "$folder/{1}" "$folder/{2}"
   exit "$1"
 }}
 )sh",
-                        shell_word(submission.folder), kOutcomeFile, kExitStatusFile,
+                        shell_word(submission.folder), kEndingFile, kExitStatusFile,
                         make_output_folders(submission, slurm));
   if (submission.nodes > 1) {
     script += fmt::format(
@@ -163,7 +163,7 @@ elif [[ -n $warned && $status != 0 ]]; then
 fi
 )sh",
                         fmt::arg("on_term", requeues ? "; requeue_if TimeLimit" : ""),
-                        fmt::arg("srun", srun_line(submission, slurm)), fmt::arg("outcome", kOutcomeFile),
+                        fmt::arg("srun", srun_line(submission, slurm)), fmt::arg("outcome", kEndingFile),
                         fmt::arg("stopped", kExitStopped));
   if (requeues)
     script += fmt::format("if ((status == {})) && requeue_if RUNNING; then exit 0; fi\n", kExitStopped);

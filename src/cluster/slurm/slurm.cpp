@@ -326,7 +326,7 @@ class SlurmBackend : public Backend {
   void enter_node(Submission& submission) const override {
     std::error_code absent;
     if (submission.facts.value("hyperpod", false) && environment_variable("NODE_RANK") == "0")
-      fs::remove(fs::path(submission.folder) / kOutcomeFile, absent);
+      fs::remove(fs::path(submission.folder) / kEndingFile, absent);
   }
 
   void prepare_launch(const Submission& submission, Launch& launch) const override {

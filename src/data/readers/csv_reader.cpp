@@ -3,6 +3,7 @@
 #include <span>
 
 #include "data/examples/example.h"
+#include "data/questions/question.h"
 #include "data/readers/arrow_loader.h"
 #include "data/readers/arrow_module.h"
 #include "data/readers/names.h"
@@ -59,12 +60,15 @@ struct HeadLine {
 
 // Of the separators under which the line makes a shape, or else of all, takes the one that gives most
 // columns.
-HeadLine read_head_line(const std::string& text, int64_t number, const ColumnNames& columns) {
+HeadLine read_head_line(const std::string& text, int64_t number, const ColumnNames& columns,
+                        bool prompts_suffice) {
+  const auto is_prompt = [&](const std::string& name) { return is_prompt_column(name, columns); };
   const auto is_usable = [&](const std::string& name) { return may_use_column(name, columns); };
   HeadLine best;
   for (const char separator : {kNoSeparator, ',', ';', '\t', '|'}) {
     HeadLine line{text, number, split_row(text, separator).cells, separator};
     if (has_known_shape(line.names, columns)) line.usable = std::ranges::count_if(line.names, is_usable);
+    if (prompts_suffice && line.usable == 0) line.usable = std::ranges::count_if(line.names, is_prompt);
     if (std::pair(line.usable > 0, line.names.size()) > std::pair(best.usable > 0, best.names.size()))
       best = line;
   }
@@ -91,13 +95,14 @@ const HeadLine* find_other_header(std::span<const HeadLine> lines) {
 
 class CsvReader : public RecordReader {
  public:
-  CsvReader(const SourceFile& file, const ColumnNames& columns) : file_(file), text_(file.path) {
+  CsvReader(const SourceFile& file, const ColumnNames& columns, bool prompts_suffice)
+      : file_(file), text_(file.path) {
     std::vector<HeadLine> lines;
     int64_t number = 0;
     for (const std::string& line : split(text_.peek(kHeadBytes).substr(0, kHeadBytes), '\n')) {
       ++number;
       if (lines.size() < kHeadLines && line.find_first_not_of(" ,;\t|\"") != std::string::npos)
-        lines.push_back(read_head_line(line, number, columns));
+        lines.push_back(read_head_line(line, number, columns, prompts_suffice));
     }
     if (lines.empty() && text_.at(kHeadBytes) == TextStream::kEnd) {
       text_.consume(kHeadBytes);
@@ -219,8 +224,9 @@ class CsvReader : public RecordReader {
 
 }  // namespace
 
-std::unique_ptr<RecordReader> read_csv_records(const SourceFile& file, const ColumnNames& columns) {
-  return std::make_unique<CsvReader>(file, columns);
+std::unique_ptr<RecordReader> read_csv_records(const SourceFile& file, const ColumnNames& columns,
+                                               bool prompts_suffice) {
+  return std::make_unique<CsvReader>(file, columns, prompts_suffice);
 }
 
 }  // namespace braise

@@ -77,9 +77,12 @@ class RecordReader {
 
 // All arguments must outlive the reader. Damage that hides where the next record starts is refused.
 std::unique_ptr<RecordReader> read_json_records(const SourceFile& file);
-std::unique_ptr<RecordReader> read_csv_records(const SourceFile& file, const ColumnNames& columns);
+std::unique_ptr<RecordReader> read_csv_records(const SourceFile& file, const ColumnNames& columns,
+                                               bool prompts_suffice = false);
 std::unique_ptr<RecordReader> read_table_records(const SourceFile& file, const DataSpec& data,
                                                  bool with_images);
+// With every column, and not only those that training may read.
+std::unique_ptr<RecordReader> read_whole_table_records(const SourceFile& file);
 // Passages end where `tokenizer` ends a token, whatever follows.
 std::unique_ptr<RecordReader> read_passages(const SourceFile& file, const TextModel& tokenizer);
 

@@ -11,16 +11,10 @@ namespace {
 
 class TableReader : public RecordReader {
  public:
-  TableReader(const SourceFile& file, const DataSpec& data, bool with_images) : file_(file) {
+  TableReader(const SourceFile& file, const std::function<bool(const std::string&, bool)>& is_wanted)
+      : file_(file) {
     static auto* const open_table = load_from_arrow_module<decltype(braise_open_table)>(
         "braise_open_table", "the reader of Parquet and Arrow files");
-    const auto is_wanted = [&data, with_images](const std::string& name, bool is_nested) {
-      const std::string plain = plain_name(name);
-      const auto is_this = [&](const std::string& ignored) { return plain_name(ignored) == plain; };
-      return std::ranges::none_of(data.ignored_fields, is_this) &&
-             (is_nested || may_use_column(name, data.columns) || may_bear_on_meaning(plain) ||
-              (with_images && is_image_column(name, data.columns)));
-    };
     try {
       rows_.reset(open_table(file.path, file.format == FileFormat::kParquet, is_wanted));
     } catch (const std::exception& error) {
@@ -56,7 +50,19 @@ class TableReader : public RecordReader {
 
 std::unique_ptr<RecordReader> read_table_records(const SourceFile& file, const DataSpec& data,
                                                  bool with_images) {
-  return std::make_unique<TableReader>(file, data, with_images);
+  const auto is_wanted = [&data, with_images](const std::string& name, bool is_nested) {
+    const std::string plain = plain_name(name);
+    const auto is_this = [&](const std::string& ignored) { return plain_name(ignored) == plain; };
+    return std::ranges::none_of(data.ignored_fields, is_this) &&
+           (is_nested || may_use_column(name, data.columns) || may_bear_on_meaning(plain) ||
+            (with_images && is_image_column(name, data.columns)));
+  };
+  return std::make_unique<TableReader>(file, is_wanted);
+}
+
+std::unique_ptr<RecordReader> read_whole_table_records(const SourceFile& file) {
+  return std::make_unique<TableReader>(file,
+                                       [](const std::string& /*name*/, bool /*is_nested*/) { return true; });
 }
 
 }  // namespace braise

@@ -69,7 +69,9 @@ RowGrid make_row_grid(std::span<const Row> rows, const std::vector<int64_t>& tok
           on_device(weights, device)};
 }
 
-void add_embedding_inputs(MicroBatch& batch, const std::vector<Token>& tokens, const Model& model,
+}  // namespace
+
+void add_embedding_inputs(MicroBatch& batch, std::span<const int32_t> tokens, const Model& model,
                           bool training) {
   const at::Device device = model.target().device;
   const Weight table = model.embedding()->weight("embedding");
@@ -77,7 +79,7 @@ void add_embedding_inputs(MicroBatch& batch, const std::vector<Token>& tokens, c
   std::vector<int32_t> ids;
   std::vector<int64_t> embedded;
   for (int64_t index = 0; index < std::ssize(tokens); ++index) {
-    const int64_t id = tokens[index].id - range.offset[0];
+    const int64_t id = tokens[index] - range.offset[0];
     if (id < 0 || id >= range.shape[0]) continue;
     ids.push_back(static_cast<int32_t>(id));
     embedded.push_back(index);
@@ -86,8 +88,6 @@ void add_embedding_inputs(MicroBatch& batch, const std::vector<Token>& tokens, c
   if (ids.size() < tokens.size()) batch.embedded = on_device(embedded, device);
   if (training && model.embedding()->is_trained() && !ids.empty()) batch.groups.emplace(ids, device);
 }
-
-}  // namespace
 
 MicroBatch make_micro_batch(std::span<const Row> rows, std::span<const int64_t> row_positions,
                             const Model& model, bool training, bool with_shared_prefixes) {
@@ -132,7 +132,9 @@ MicroBatch make_micro_batch(std::span<const Row> rows, std::span<const int64_t> 
     const std::vector<int64_t> all_numbers = c10::fmap(all, [](const Token& token) { return token.number; });
     batch.images = make_image_batch(rows, share.tokens, all_numbers, *tower, model.target());
   }
-  if (mesh.is_first_stage()) add_embedding_inputs(batch, tokens, model, training);
+  if (mesh.is_first_stage())
+    add_embedding_inputs(batch, c10::fmap(tokens, [](const Token& token) { return token.id; }), model,
+                         training);
   return batch;
 }
 

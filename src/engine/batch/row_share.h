@@ -36,6 +36,10 @@ class RowShare {
   std::vector<std::vector<int64_t>> own_;  // The rows of each micro-batch, counted from the first.
 };
 
+// On the first stage: picks those of the batch's `tokens` that this rank's range of the vocabulary holds.
+void add_embedding_inputs(MicroBatch& batch, std::span<const int32_t> tokens, const Model& model,
+                          bool training);
+
 // This rank's part of some rows. `row_positions` are their places in the run's series of rows.
 MicroBatch make_micro_batch(std::span<const Row> rows, std::span<const int64_t> row_positions,
                             const Model& model, bool training, bool with_shared_prefixes);

@@ -8,6 +8,7 @@
 #include "formats/events.h"
 #include "formats/exports.h"
 #include "formats/image_settings.h"
+#include "formats/model_card.h"
 #include "formats/safetensors.h"
 
 namespace braise {
@@ -164,12 +165,18 @@ void write_adapter(const fs::path& folder, const Job& job, const TensorReader& r
   write_adapter_config(folder, lora, job.model);
 }
 
-void publish_export(const Job& job, int64_t step, const TensorReader& read, at::ScalarType dtype) {
+void publish_export(const Job& job, const Outcome& outcome, const TensorReader& read, at::ScalarType dtype) {
+  const int64_t step = outcome.step;
   const std::string owner = run_identity(job);
   const fs::path wanted = export_path(job, step);
   AtomicDirectory directory(wanted);
-  if (job.lora) write_adapter(directory.staging(), job, read);
+  if (job.lora) {
+    write_adapter(directory.staging(), job, read);
+    write_file(directory.staging() / kModelCard, model_card(job, outcome, /*is_adapter=*/true));
+  }
   write_model(model_within(directory.staging(), job), job, read, dtype);
+  write_file(model_within(directory.staging(), job) / kModelCard,
+             model_card(job, outcome, /*is_adapter=*/false));
   write_export_record(directory.staging(), owner);
 
   fs::path folder = wanted;

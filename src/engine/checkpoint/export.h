@@ -6,6 +6,7 @@
 #include "arch/tensors.h"
 #include "base/files.h"
 #include "engine/checkpoint/stored_weights.h"
+#include "formats/outcome.h"
 
 namespace braise {
 
@@ -22,8 +23,8 @@ void write_model(const fs::path& folder, const Job& job, const TensorReader& rea
 // A PEFT adapter, in fp32.
 void write_adapter(const fs::path& folder, const Job& job, const TensorReader& read);
 
-// Writes the run's export of `step`, and points the run's links at it.
-void publish_export(const Job& job, int64_t step, const TensorReader& read, at::ScalarType dtype);
+// Writes the run's export of the outcome's step, and points the run's links at it.
+void publish_export(const Job& job, const Outcome& outcome, const TensorReader& read, at::ScalarType dtype);
 bool is_published(const Job& job, int64_t step);
 
 }  // namespace braise

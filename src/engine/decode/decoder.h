@@ -2,13 +2,11 @@
 #pragma once
 
 #include <functional>
-#include <istream>
 #include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "engine/decode/sampling.h"
 #include "engine/model/walk.h"
 
 namespace braise {
@@ -22,7 +20,7 @@ struct Prompt {
 
 struct GenerationSettings {
   Sampling sampling;
-  int64_t samples = 1;  // For each prompt. They share its prefill.
+  int64_t samples = 1;  // For each prompt. They share its prefill, and the pages that it fills.
   int64_t max_new_tokens = 64;
   std::vector<int32_t> stop_ids;
 };
@@ -32,31 +30,44 @@ struct Completion {
   std::optional<int32_t> stop_id;  // It is not among `ids`. Nothing if the length ran out.
 };
 
-// The model must lie whole on one rank.
+// Completions are numbered by prompt, and then by sample.
+struct GenerationWatcher {
+  std::function<void(size_t completion, int32_t id)> on_token;  // Only for this rank's own prompts.
+  std::function<void(size_t completion, const Completion&)> on_completion;
+};
+
+// A prompt, and from `first` on the tokens whose likelihood is wanted.
+struct Continuation {
+  Prompt whole;
+  int64_t first;
+};
+
+struct DecoderLimits {
+  // Decoded together by one copy of the model, unless one prompt has more samples. 0: what suits the device.
+  int64_t sequences = 0;
+  int64_t cached_tokens = 0;  // Likewise. 0: what half of the free memory holds.
+};
+
+// It runs in any layout. All ranks make the same calls, and get the same results. The ranks along data x
+// context each take a share of the prompts.
 class Decoder {
  public:
-  using OnToken = std::function<void(size_t completion, int32_t id)>;
+  explicit Decoder(Model& model, DecoderLimits limits = {});
 
-  // At most `max_sequences` are decoded together, or the samples of one prompt if those are more.
-  Decoder(Model& model, int64_t max_sequences);
-
-  // Returns each prompt's samples in turn. A prompt joins the batch as soon as there is room for it.
+  // A prompt joins the batch as soon as there is room for the longest completions that it may get.
   std::vector<Completion> generate(std::span<const Prompt> prompts, const GenerationSettings& settings,
-                                   const OnToken& on_token = {});
+                                   const GenerationWatcher& watcher = {});
+
+  // The sum of the log-probabilities of each one's tokens.
+  std::vector<double> log_likelihoods(std::span<const Continuation> continuations);
 
   // fp32 [positions, V] on the host.
   Tensor logits(const Prompt& prompt);
 
  private:
-  MicroBatch prompt_batch(const Prompt& prompt) const;
-  Tensor run(const MicroBatch& batch, LayerCaches caches);
-
   Model& model_;
-  int64_t max_sequences_;
+  DecoderLimits limits_;
   Walk walk_;
 };
-
-// `braise-engine generate`: answers one request a line, as docs/engine.md describes, until the stream ends.
-void serve_generation(Model& model, std::istream& requests);
 
 }  // namespace braise

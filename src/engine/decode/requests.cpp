@@ -1,7 +1,9 @@
 // Turns each request into a call of the Decoder, and its answer into events.
+#include "engine/decode/requests.h"
 
 #include "base/files.h"
 #include "base/random.h"
+#include "base/system/activity.h"
 #include "engine/decode/decoder.h"
 #include "formats/events.h"
 #include "image/image.h"
@@ -9,12 +11,25 @@
 namespace braise {
 namespace {
 
-Prompt read_prompt(const Json& request) {
-  Prompt prompt{.ids = request.value("ids", std::vector<int32_t>()),
-                .random_key = random_key(request.value("seed", uint64_t{0}), "sampling")};
-  for (const std::string& path : request.value("images", std::vector<std::string>()))
-    prompt.images.push_back(read_file(path, kMaxImageBytes));
-  return prompt;
+// Nodes need not see each other's files, so the first rank reads the images.
+Prompt read_prompt(const Json& prompt, uint64_t seed, const Mesh& mesh) {
+  Prompt read{.ids = prompt.value("ids", std::vector<int32_t>()),
+              .random_key = random_word(random_key(seed, "sampling"), prompt.value("record", uint64_t{0}))};
+  for (const std::string& path : prompt.value("images", std::vector<std::string>()))
+    read.images.push_back(mesh.broadcast(mesh.rank() == 0 ? read_file(path, kMaxImageBytes) : "", 0));
+  return read;
+}
+
+GenerationSettings read_settings(const Json& request) {
+  return {.sampling = {request.value("temperature", 1.0), request.value("top_k", int64_t{0}),
+                       request.value("top_p", 1.0)},
+          .samples = request.value("samples", int64_t{1}),
+          .max_new_tokens = request.value("max_new_tokens", int64_t{64}),
+          .stop_ids = request.value("stop_ids", std::vector<int32_t>())};
+}
+
+const char* reason_of(const Completion& completion) {
+  return completion.stop_id ? "stop" : "length";
 }
 
 void emit_logits(const Tensor& logits) {
@@ -25,29 +40,47 @@ void emit_logits(const Tensor& logits) {
   emit("logits", {{"values", values}});
 }
 
-void emit_completion(Decoder& decoder, const Prompt& prompt, const Json& request) {
-  const GenerationSettings settings{
-      .sampling = {request.value("temperature", 1.0), request.value("top_k", int64_t{0}),
-                   request.value("top_p", 1.0)},
-      .max_new_tokens = request.value("max_new_tokens", int64_t{64}),
-      .stop_ids = request.value("stop_ids", std::vector<int32_t>())};
-  const auto emit_token = [](size_t /*completion*/, int32_t id) { emit("token", {{"id", id}}); };
-  const bool stopped = decoder.generate({&prompt, 1}, settings, emit_token).front().stop_id.has_value();
-  emit("generated", {{"reason", stopped ? "stop" : "length"}});
+void answer(Model& model, const Json& request) {
+  Decoder decoder(model, {.sequences = request.value("batch_size", int64_t{0})});
+  const auto read = [&](const Json& prompt) {
+    return read_prompt(prompt, request.value("seed", uint64_t{0}), model.target().mesh);
+  };
+  if (request.contains("prompts")) {
+    std::vector<Prompt> prompts;
+    for (const Json& prompt : request["prompts"]) prompts.push_back(read(prompt));
+    decoder.generate(prompts, read_settings(request),
+                     {.on_completion = [](size_t index, const Completion& one) {
+                       emit("answer", {{"index", index}, {"ids", one.ids}, {"reason", reason_of(one)}});
+                     }});
+    emit("answered", Json::object());
+  } else if (request.contains("continuations")) {
+    std::vector<Continuation> continuations;
+    for (const Json& one : request["continuations"]) continuations.push_back({read(one), one.at("first")});
+    emit("likelihoods", {{"values", decoder.log_likelihoods(continuations)}});
+  } else if (request.value("logits", false)) {
+    emit_logits(decoder.logits(read(request)));
+  } else {
+    GenerationSettings settings = read_settings(request);
+    settings.samples = 1;
+    const auto emit_token = [](size_t /*completion*/, int32_t id) { emit("token", {{"id", id}}); };
+    const std::vector<Completion> one = decoder.generate(std::array{read(request)}, settings, {emit_token});
+    emit("generated", {{"reason", reason_of(one.front())}});
+  }
 }
 
 }  // namespace
 
-void serve_generation(Model& model, std::istream& requests) {
-  Decoder decoder(model, /*max_sequences=*/1);
-  for (std::string line; std::getline(requests, line);) {
+Json serve_requests(Model& model, std::istream& requests) {
+  const Mesh& mesh = model.target().mesh;
+  while (true) {
+    std::string line;
+    // An empty line says that the other end is still at work.
+    while (mesh.rank() == 0 && line.empty() && std::getline(requests, line)) note_progress();
+    line = mesh.broadcast(line, 0);
+    if (line.empty()) return nullptr;
     const Json request = parse_json(line, "the request");
-    const Prompt prompt = read_prompt(request);
-    if (request.value("logits", false)) {
-      emit_logits(decoder.logits(prompt));
-    } else {
-      emit_completion(decoder, prompt, request);
-    }
+    if (request.contains("done")) return request["done"];
+    answer(model, request);
   }
 }
 

@@ -43,6 +43,30 @@ BRAISE_SHARED uint32_t dropout_threshold(double rate) {
   return static_cast<uint32_t>(rate * 0x1p32);
 }
 
+// A token is drawn by a race: each id has an exponential time, divided by its weight, and the first to arrive
+// wins. So no sum's order decides a draw. race_uniform() is never above the time, and is cheaper.
+BRAISE_SHARED float race_uniform(uint64_t key, uint32_t id) {
+  const float uniform = (static_cast<float>(dropout_word(key, id)) + 0.5F) * 0x1p-32F;
+  return uniform < 1 ? uniform : 1 - 0x1p-24F;
+}
+BRAISE_SHARED float race_time(uint64_t key, uint32_t id) {
+  return -log1pf(-race_uniform(key, id));
+}
+
+inline constexpr int64_t kPageTokens = 16;  // In a page of the KV cache.
+// Paged attention takes a sequence's keys in chunks of this many, side by side, and then joins the results.
+inline constexpr int64_t kKeyChunk = 256;
+
+// Where a matrix's rows start among the values of a quantized tensor; each start is that of a block. The
+// tensor's rows form groups, and the matrix goes through `group_rows` of each, from its `first_row` on.
+struct Nf4Rows {
+  int64_t first_value, stride, first_row, group_rows, group_stride;
+};
+BRAISE_SHARED int64_t start_of_row(const Nf4Rows& rows, int64_t row) {
+  const int64_t at = rows.first_row + row;
+  return rows.first_value + at / rows.group_rows * rows.group_stride + at % rows.group_rows * rows.stride;
+}
+
 // The constants of one AdamW step, worked out in double precision on the host.
 struct AdamFactors {
   float beta1_rest, beta2, beta2_rest;  // rest: 1 - beta

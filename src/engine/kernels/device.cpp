@@ -10,6 +10,7 @@
 #include <fstream>
 #include <string_view>
 
+#include "base/system/host.h"
 #include "engine/kernels/cpu/cpu.h"
 #include "engine/kernels/cuda/cuda.h"
 #include "engine/kernels/kernels.h"
@@ -88,6 +89,12 @@ MemoryUse memory_use(at::Device device) {
   if (device.is_cuda()) return cuda::memory_use(device);
   // Not getrusage: its peak includes that of the parent process at the time of the fork.
   return {.current_bytes = status_bytes("VmRSS"), .peak_bytes = status_bytes("VmHWM")};
+}
+
+// On a GPU, what the allocator has cached counts as free.
+int64_t free_memory(at::Device device, int64_t sharers) {
+  if (device.is_cpu()) return available_host_memory() / sharers;
+  return describe_device(device).memory_bytes - memory_use(device).current_bytes;
 }
 
 std::unique_ptr<Offloaded> offload(const Tensor& tensor) {

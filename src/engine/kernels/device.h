@@ -30,6 +30,9 @@ struct MemoryUse {
 // On a CPU, the process's resident memory. On a GPU, what tensors take. Does not wait for the device.
 MemoryUse memory_use(at::Device device);
 
+// What a new tensor could still take, for one of `sharers` ranks on a node. Each has a GPU of its own.
+int64_t free_memory(at::Device device, int64_t sharers);
+
 // A tensor moved to host memory. On a GPU both copies overlap compute, on a side stream with pinned memory.
 class Offloaded {
  public:

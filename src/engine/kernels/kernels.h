@@ -15,6 +15,8 @@
 #include <memory>
 #include <vector>
 
+#include "engine/kernels/arithmetic.h"
+
 namespace braise {
 
 using at::Tensor;
@@ -105,6 +107,26 @@ struct Nf4Tensor {
   Tensor scale_offset;  // fp32 [1]
 };
 
+// A matrix that lies within a quantized tensor.
+struct Nf4Matrix {
+  Nf4Tensor tensor;
+  Nf4Rows rows;
+};
+
+// Where the cached tokens of S sequences lie in a pool [pages, KV heads, 2, kPageTokens, D], which holds each
+// head's keys and then its values.
+struct PageTable {
+  Tensor pages;     // int32 [S, P]: each sequence's pages in turn
+  Tensor lengths;   // int32 [S]: its tokens, at least one
+  int64_t longest;  // of those
+};
+
+struct Sampling {
+  double temperature = 1;  // 0: always the likeliest, and of equals the first
+  int64_t top_k = 0;       // 0: no limit
+  double top_p = 1;
+};
+
 // The LoRA adapters of one linear layer with K inputs. All have one rank, and each adds to its own range of
 // the layer's outputs. With `groups`, every matrix is a stack of one for each group, along its first axis.
 struct Lora {
@@ -123,6 +145,7 @@ struct Lora {
   Tensor token_numbers;     // These two are dropout_()'s, and unused without dropout.
   int64_t first_input = 0;  // its `first_column`
   const RowGroups* groups = nullptr;
+  bool thin = false;  // The products are thin_matmul_()'s.
 };
 
 // Writes the product with a layer's own weight, or adds it to what is there. An operation that is given one
@@ -266,6 +289,30 @@ class Kernels {
   // are FP8, at most one of them E5M2; the factors are fp32 [1]; `out` is bf16 or fp32.
   virtual void fp8_matmul_(const Tensor& out, const Tensor& a, const Tensor& b, const Tensor& a_unscale,
                            const Tensor& b_unscale, bool accumulate) const;
+
+  // matmul_() with the transpose of `weight` [N, K], for the few rows x [M, K] of a decoding step. On a CPU a
+  // row's bits do not depend on the other rows.
+  virtual void thin_matmul_(const Tensor& out, const Tensor& x, const Tensor& weight, bool accumulate,
+                            double alpha) const;
+
+  // The same with the values that nf4_dequantize_() would give in x's type, which are never written to
+  // memory. K is a multiple of the NF4 block. Past most_nf4_rows() it is faster to dequantize first.
+  virtual void nf4_matmul_(const Tensor& out, const Tensor& x, const Nf4Matrix& weight,
+                           bool accumulate) const;
+  virtual int64_t most_nf4_rows() const { return 0; }
+
+  // Copies the view `keys_values` [T, 2 x KV heads, D], all keys first, into a PageTable's pool. `places` is
+  // int32 [T]: page * kPageTokens + the place in that page.
+  virtual void store_in_pages_(const Tensor& pool, const Tensor& keys_values, const Tensor& places) const;
+
+  // attention() of each sequence's last token, for the view `query` [S, heads, D].
+  virtual Tensor paged_attention(const Tensor& query, const Tensor& pool, const PageTable& table,
+                                 int64_t window) const;
+
+  // An int32 id for each row of fp32 `logits` [S, V], or -1 if one of them is not finite. Temperature, top-k
+  // and top-p apply in that order, as in transformers, and keep equal logits together. A draw is a function
+  // of its row and its word in int64 `keys` [S]; see race_time() in engine/kernels/arithmetic.h.
+  virtual Tensor sample(const Tensor& logits, const Tensor& keys, const Sampling& sampling) const;
 
   // The rest are sequences of the operations above, which a device may run in fewer passes over memory.
 

@@ -14,7 +14,17 @@ struct Products {
 
   void multiply_(const Tensor& out, const Tensor& x, const Tensor& weight, bool accumulate,
                  double alpha) const {
-    if (groups == nullptr) return kernels.matmul_(out, x, weight, accumulate, alpha);
+    if (groups == nullptr) {
+      return thin ? kernels.thin_matmul_(out, x, weight.t(), accumulate, alpha)
+                  : kernels.matmul_(out, x, weight, accumulate, alpha);
+    }
+    if (thin && groups->is_known_to_host()) {
+      for (int64_t group = 0; group < groups->count(); ++group) {
+        kernels.thin_matmul_(groups->rows_of(out, group), groups->rows_of(x, group), weight[group].t(),
+                             accumulate, alpha);
+      }
+      return;
+    }
     kernels.grouped_matmul_(out, x, weight, *groups, accumulate, alpha);
   }
 
@@ -27,6 +37,7 @@ struct Products {
 
   const Kernels& kernels;
   const RowGroups* groups;
+  bool thin = false;  // As Pass::decoding.
 };
 
 }  // namespace braise

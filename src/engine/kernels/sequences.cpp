@@ -28,7 +28,7 @@ void cast_(const Kernels& kernels, const Fp8Target& target, const Tensor& values
 }  // namespace
 
 Tensor Kernels::lora_down(const Tensor& x, const Lora& lora) const {
-  const Products products{*this, lora.groups};
+  const Products products{*this, lora.groups, lora.thin};
   const Tensor a = products.shaped(lora.a);
   Tensor low_rank = at::empty({x.size(0), a.size(-2)}, x.options());
   if (lora.dropout == 0) {
@@ -44,7 +44,7 @@ Tensor Kernels::lora_down(const Tensor& x, const Lora& lora) const {
 
 void Kernels::lora_up_(const Tensor& y, const Tensor& low_rank, const Lora& lora,
                        const BaseProduct& base) const {
-  const Products products{*this, lora.groups};
+  const Products products{*this, lora.groups, lora.thin};
   base(/*accumulate=*/false);
   for (int64_t index = 0; index < std::ssize(lora.adapters); ++index) {
     const Lora::Adapter& adapter = lora.adapters[index];

@@ -43,6 +43,7 @@ struct MicroBatch {
   RowGrid grid;                              // Only when training a model with experts.
   std::shared_ptr<const ImageBatch> images;  // Null if the rows have none.
   std::vector<int64_t> slots;  // Only when generating: each document's slot in the layers' caches.
+  PagePlaces pages;            // Likewise.
 
   int64_t tokens() const { return positions.size(0); }
 };
@@ -83,6 +84,7 @@ struct Pass {
   GradientScales scales;
   bool keep_gate_up = true;            // False: backward computes the gate_up output again.
   LayerCache* cache = nullptr;         // Only when generating: what this block's make_cache() gave.
+  bool decoding = false;               // Each document is one token, so products are thin.
   const RoutedRows* routed = nullptr;  // For the experts' linear layers, whose inputs are these rows.
 };
 

@@ -65,7 +65,8 @@ std::shared_ptr<const ImageBatch> make_cached_image_batch(std::span<const int64_
 
 // The same pass, for linear layers that act on other rows than the micro-batch's tokens.
 inline Pass pass_over(const MicroBatch& rows, const Pass& pass) {
-  return {.batch = rows, .training = pass.training, .keep_gate_up = pass.keep_gate_up};
+  return {
+      .batch = rows, .training = pass.training, .keep_gate_up = pass.keep_gate_up, .decoding = pass.decoding};
 }
 
 // The rows of images and of readers come in any number, which FP8's products do not take.

@@ -1,36 +1,39 @@
-// Keeps each slot's keys and values in a buffer of its own.
+// Keeps keys and values: self-attention's in a pool that grows, and cross-attention's as they came.
 #include "engine/model/kv_cache.h"
 
 #include <ATen/ATen.h>
 
-#include <bit>
-
 namespace braise {
+
+void PagedKvCache::copy_page(int64_t from, int64_t to) {
+  pool_[to].copy_(pool_[from]);
+}
+
+const Tensor& PagedKvCache::store(const Tensor& keys_values, const PagePlaces& pages,
+                                  const Kernels& kernels) {
+  if (!pool_.defined())
+    pool_ =
+        at::empty({0, keys_values.size(1) / 2, 2, kPageTokens, keys_values.size(2)}, keys_values.options());
+  if (pool_.size(0) < pages.pool_pages) grow(pages.pool_pages);
+  kernels.store_in_pages_(pool_, keys_values, pages.places);
+  return pool_;
+}
+
+void PagedKvCache::grow(int64_t pages) {
+  std::vector<int64_t> shape = pool_.sizes().vec();
+  shape[0] = pages;
+  const Tensor larger = at::empty(shape, pool_.options());
+  larger.narrow(0, 0, pool_.size(0)).copy_(pool_);
+  pool_ = larger;
+}
 
 // A cross-attention layer has nothing for a sequence without images.
 void KvCache::copy(int64_t from, int64_t to) {
-  const auto source = slots_.find(from);
-  if (source == slots_.end()) return clear(to);
-  slots_[to] = {source->second.buffer.clone(), source->second.length};
-}
-
-void KvCache::append(int64_t slot, const Tensor& keys_values) {
-  auto& [buffer, length] = slots_[slot];
-  const int64_t total = length + keys_values.size(0);
-  if (!buffer.defined() || buffer.size(0) < total) {
-    const auto capacity = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(total)));
-    const Tensor larger =
-        at::empty({capacity, keys_values.size(1), keys_values.size(2)}, keys_values.options());
-    if (length > 0) larger.narrow(0, 0, length).copy_(buffer.narrow(0, 0, length));
-    buffer = larger;
-  }
-  buffer.slice(0, length, total).copy_(keys_values);
-  length = total;
+  if (slots_.contains(from)) slots_[to] = slots_.at(from);
 }
 
 Tensor KvCache::read(std::span<const int64_t> slots) const {
-  const std::vector<Tensor> parts = c10::fmap(
-      slots, [&](int64_t slot) { return slots_.at(slot).buffer.narrow(0, 0, slots_.at(slot).length); });
+  const std::vector<Tensor> parts = c10::fmap(slots, [&](int64_t slot) { return slots_.at(slot); });
   return parts.size() == 1 ? parts.front() : at::cat(parts);
 }
 

@@ -72,11 +72,13 @@ void Linear::add_adapters(const Unit& unit, const ModelContext& context) {
 }
 
 Tensor Linear::forward(const Tensor& x, const Pass& pass, Tensors* saved) const {
-  const Products products{kernels_, groups_of(pass)};
+  const Products products{kernels_, groups_of(pass), pass.decoding};
   Tensor y = at::empty({x.size(0), weight_.shape()[0] / stacked_experts(weight_)}, options_);
   const auto base = [&](bool accumulate) {
     if (uses_fp8(pass)) {
       fp8_->forward_(y, x, products.groups, accumulate);
+    } else if (pass.decoding && weight_.has_nf4_rows() && x.size(0) <= kernels_.most_nf4_rows()) {
+      multiply_by_nf4_(y, x, products.groups, accumulate);
     } else {
       if (fp8_ != nullptr && pass.training) fp8_->observe(x, kFp8Input);
       products.multiply_(y, x, products.shaped(weight_.value()).mT(), accumulate, 1);
@@ -97,6 +99,20 @@ Tensor Linear::forward(const Tensor& x, const Pass& pass, Tensors* saved) const 
   dora_->forward_(y, x, pass, saved);
   if (bias_) kernels_.add_bias_(y, bias_->value());
   return y;
+}
+
+void Linear::multiply_by_nf4_(const Tensor& y, const Tensor& x, const RowGroups* groups,
+                              bool accumulate) const {
+  int64_t row = 0;  // Of the stacked weight.
+  for (const TensorInfo& tensor : weight_.info().tensors) {
+    const int64_t outputs = weight_.box(tensor).shape[0];
+    const auto own = [&](const Tensor& rows) {
+      return groups == nullptr ? rows : groups->rows_of(rows, row / y.size(1));
+    };
+    kernels_.nf4_matmul_(own(y).narrow(1, row % y.size(1), outputs), own(x), weight_.nf4_matrix(tensor),
+                         accumulate);
+    row += outputs;
+  }
 }
 
 void Linear::recompute(const Tensor& x, const Pass& pass, Tensors& saved) const {
@@ -166,7 +182,8 @@ Lora Linear::lora(const Stack& stack, const Pass& pass, bool with_gradients) con
             .dropout = pass.training ? dropout_ : 0,
             .token_numbers = pass.routed == nullptr ? pass.batch.token_numbers : pass.routed->numbers,
             .first_input = first_input_,
-            .groups = groups_of(pass)};
+            .groups = groups_of(pass),
+            .thin = pass.decoding};
   for (const Adapter& adapter : stack.adapters)
     lora.adapters.push_back(
         {adapter.b.value(), gradient(adapter.b), adapter.first_output, adapter.dropout_key});

@@ -76,6 +76,7 @@ class Linear {
   };
 
   void add_adapters(const Unit& unit, const ModelContext& context);
+  void multiply_by_nf4_(const Tensor& y, const Tensor& x, const RowGroups* groups, bool accumulate) const;
   std::string low_rank_name(size_t stack) const { return role_of_a(role_, stack); }
   bool uses_fp8(const Pass& pass) const { return fp8_ != nullptr && pass.training && fp8_->is_active(); }
   Lora lora(const Stack& stack, const Pass& pass, bool with_gradients) const;

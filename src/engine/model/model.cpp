@@ -78,7 +78,8 @@ Tensors Model::boundary(const MicroBatch& batch) const {
   };
   const ParallelSpec& layout = target_.mesh.layout;
   Tensors tensors = {{"hidden", rows(batch.tokens() / (layout.sequence_parallel ? layout.tensor : 1))}};
-  if (batch.images) tensors[kImageStates] = rows(batch.images->states.token_numbers.size(0));
+  if (batch.images && batch.images->count() > 0)
+    tensors[kImageStates] = rows(batch.images->states.token_numbers.size(0));
   return tensors;
 }
 

@@ -6,6 +6,7 @@
 #include <cstdlib>
 
 #include "base/numbers.h"
+#include "engine/kernels/nf4_tables.h"
 #include "engine/model/file_layout.h"
 
 namespace braise {
@@ -95,6 +96,25 @@ Tensor Weight::value() const {
   const Unit::Slot& slot = unit_->slot(info_->tensors.front());
   if (slot.storage == Storage::kNf4) return unit_->dequantize(*info_, shape_);
   return view_at(unit_->buffer(slot.storage).whole, slot.offset, shape_);
+}
+
+bool Weight::has_nf4_rows() const {
+  if (info_->storage != Storage::kNf4) return false;
+  const TensorInfo& tensor = info_->tensors.front();
+  return (tensor.shape[1] | shape_[1] | box(tensor).offset[1]) % kNf4Block == 0;
+}
+
+Nf4Matrix Weight::nf4_matrix(const TensorInfo& tensor) const {
+  const Unit::Slot& slot = unit_->slot(tensor);
+  const Nf4Layout layout(tensor);
+  const FileLayout& file = tensor.file_layout;
+  const int64_t stride = tensor.shape[1];
+  return {layout.view(view_at(unit_->nf4_.whole, slot.offset, {layout.bytes()})),
+          {.first_value = file.first_row * stride + slot.box.offset[1],
+           .stride = stride,
+           .first_row = slot.box.offset[0],
+           .group_rows = tensor.shape[0] / file.groups,
+           .group_stride = file.group_rows * stride}};
 }
 
 Tensor Weight::gradient() const {

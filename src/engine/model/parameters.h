@@ -46,6 +46,9 @@ class Weight {
 
   // In the compute type: a view, or for NF4 a fresh copy.
   Tensor value() const;
+  // Whether it is NF4 whose rows are whole blocks. Only then is there an nf4_matrix() of each tensor.
+  bool has_nf4_rows() const;
+  Nf4Matrix nf4_matrix(const TensorInfo& tensor) const;
   // The fp32 view to add into. Undefined unless the weight is being trained.
   Tensor gradient() const;
 

@@ -14,6 +14,7 @@ namespace {
 constexpr auto kTags = std::to_array<std::pair<const char*, const char*>>({
     {"loss", "Loss/train"},
     {"val_loss", "Loss/val"},
+    {"val_reward", "Reward/val"},
     {"grad_norm", "Norms/grad_norm"},
     {"lr", "LR/learning_rate"},
     {"step_seconds", "Step Time"},

@@ -14,7 +14,6 @@
 #include "engine/checkpoint/saver.h"
 #include "engine/checkpoint/stored_weights.h"
 #include "engine/checkpoint/training_state.h"
-#include "engine/train/evaluation.h"
 #include "engine/train/heartbeat.h"
 #include "engine/train/metrics.h"
 #include "engine/train/startup/auto_recompute.h"
@@ -22,6 +21,7 @@
 #include "engine/train/startup/race.h"
 #include "engine/train/step.h"
 #include "engine/train/trace.h"
+#include "engine/train/validator.h"
 #include "formats/events.h"
 #include "formats/model_folder.h"
 #include "formats/run_names.h"
@@ -48,6 +48,12 @@ bool is_due(int64_t step, int64_t period) {
 
 bool ends_with_a_skip(const Progress& progress) {
   return !progress.skipped_steps.empty() && progress.skipped_steps.back() == progress.step;
+}
+
+// Sends the export of `step` where the last one goes.
+Job ending_at(Job job, int64_t step) {
+  job.max_steps = step;
+  return job;
 }
 
 void announce_changed_horizon(const Manifest& stored, const Job& job) {
@@ -86,10 +92,8 @@ class Trainer {
         model_(job, hardware.target(), /*training=*/true),
         objective_(make_objective(job, model_)),
         optimizer_(make_optimizer(job.optimizer, model_)),
+        validator_(job, mesh_),
         saver_({model_, optimizer_.get()}, job, checkpoints, start == nullptr ? fs::path() : start->folder) {
-    if (job.validation.share > 0 && !job.data.validation_shards.empty()) {
-      validation_ = open_shards(job.data.validation_shards, job.model.architecture);
-    }
     load_model({model_, optimizer_.get()}, stored_, start);
     if (start != nullptr) progress_ = start->manifest.progress;
     sound_step_ = progress_.step - 1;
@@ -104,6 +108,7 @@ class Trainer {
       const fs::path record = fs::path(job_.output.run_dir) / kJobFile;
       if (job_.parallel.nodes > 1 || !fs::exists(record)) write_json(record, job_to_json(job_));
     }
+    if (progress_.step == 0 && validator_ && !job_.model.weights_dir.empty()) measure_baseline();
     announce_start(races);
     std::string status;
     try {
@@ -115,13 +120,52 @@ class Trainer {
     emit("end", {{"status", status}, {"step", progress_.step}});
   }
 
+  // The run's last act, since the model may then hold an earlier step's weights.
+  void ship(bool exporting) {
+    Outcome outcome = outcome_so_far(job_, progress_, exporting ? load_best_step() : progress_.step);
+    if (exporting && needs_validation(job_.checkpoint.monitor)) outcome.chosen_by = job_.checkpoint.monitor;
+    outcome.stopped_early = progress_.step < job_.max_steps && stops_early(progress_, job_.validation);
+    if (outcome.quantized && !outcome.figures.is_null())
+      validator_.measure_unquantized(model_, stored_, outcome);
+    if (!outcome.figures.contains("samples")) validator_.add_samples(model_, outcome.figures);
+    if (mesh_.rank() == 0) write_outcome(job_.output.run_dir, outcome);
+    if (exporting) export_model(ending_at(job_, outcome.step), outcome);
+  }
+
+ private:
+  // A reward that cannot be scored is refused now, before any step is paid for.
+  void measure_baseline() {
+    Json figures = validator_.measure(model_, /*strictly=*/true);
+    if (!std::isfinite(figures["val_loss"].get<double>())) return;
+    validator_.add_samples(model_, figures);
+    progress_.baseline = figures;
+    figures.erase("samples");
+    emit("baseline", figures);
+  }
+
+  int64_t load_best_step() {
+    bool warned = false;
+    for (const int64_t step : steps_by_merit(progress_, job_.checkpoint)) {
+      if (step == progress_.step) break;
+      const std::string damage = refusal_of([&] {
+        const OpenCheckpoint best = open_checkpoint(checkpoint_path(job_, step), mesh_);
+        load_model({model_}, stored_, &best);
+      });
+      if (damage.empty()) return step;
+      if (!std::exchange(warned, true))
+        emit_message("warning",
+                     fmt::format("step {} was the best, but cannot be exported: {}", step, damage));
+    }
+    return progress_.step;
+  }
+
   // Rank 0 writes; the others send it their parts.
-  void export_model(const Job& job) {
+  void export_model(const Job& job, const Outcome& outcome) {
     const Activity exporting("exporting the model");
     if (!weights_are_finite(model_)) throw Diverged::weights(progress_.step);
     const WeightCollector collector(model_);
     if (mesh_.rank() != 0) return collector.serve();
-    publish_export(job, progress_.step,
+    publish_export(job, outcome,
                    with_frozen_tensors(
                        job_, [&](const TensorInfo& tensor) { return collector.collect(tensor); }, stored_,
                        /*as_trained=*/!job_.lora || !job_.lora->quantize_base),
@@ -129,7 +173,8 @@ class Trainer {
     collector.finish();
   }
 
- private:
+  void export_this_step() { export_model(job_, outcome_so_far(job_, progress_, progress_.step)); }
+
   // The maximum over all ranks, so that they all act after the same step.
   struct Survey {
     bool stop;
@@ -157,7 +202,7 @@ class Trainer {
     heartbeat.step_completed(progress_.step);
     if (survey_ranks().stop) return "stopped";
     const CheckpointSpec& policy = job_.checkpoint;
-    if (lacks_its_export()) export_model(job_);
+    if (lacks_its_export()) export_this_step();
     bool save_owed = false;
     bool export_owed = false;
     for (bool first = true;; first = false) {
@@ -167,14 +212,16 @@ class Trainer {
       if (first) saver_.reserve_memory(step);
       Survey survey = survey_ranks();
       survey.out_of_time &= !line.contains("skipped");  // It must end on a finite step, to export.
+      if (!line.contains("skipped") && validator_ && (validates(step) || survey.out_of_time)) validate(line);
       line["peak_memory_bytes"] = survey.peak_memory_bytes;
       if (metrics_) metrics_->record(line);
       emit("step", line);
       if (!memory_by_phase_.is_null()) emit("memory", std::exchange(memory_by_phase_, nullptr));
 
-      if (step == job_.max_steps || survey.out_of_time || survey.stop) return end_training(line, survey);
+      const bool finished = step == job_.max_steps || stops_early(progress_, job_.validation);
+      if (finished || survey.out_of_time || survey.stop) return end_training(line, survey, finished);
       save_owed |= is_due(step, policy.every_steps) || survey.save_by_the_clock ||
-                   (policy.monitor == Monitor::kValidationLoss && line.contains("val_loss"));
+                   (needs_validation(policy.monitor) && line.contains("val_loss"));
       export_owed |= is_due(step, policy.export_every_steps);
       // These weights may have caused the skip, so saving them must not replace a good checkpoint.
       if (line.contains("skipped")) continue;
@@ -184,7 +231,7 @@ class Trainer {
         saver_.start(save_request(line, sound_step_));
         unproven_save_ = step;
       }
-      if (std::exchange(export_owed, false)) export_model(job_);
+      if (std::exchange(export_owed, false)) export_this_step();
     }
   }
 
@@ -204,24 +251,20 @@ class Trainer {
     return was_due && mesh_.exchange(fs::exists(export_path(job_, step))).front() == false;
   }
 
-  std::string end_training(const Json& line, const Survey& survey) {
+  std::string end_training(const Json& line, const Survey& survey, bool finished) {
     const CheckpointSpec& policy = job_.checkpoint;
     const int64_t step = progress_.step;
-    const bool finished = step == job_.max_steps;
     const bool stopped = !finished && !survey.out_of_time;
-    const bool saving = !finished || policy.save_last || is_due(step, policy.every_steps);
+    const bool saving = step < job_.max_steps || policy.save_last || is_due(step, policy.every_steps);
     saver_.wait();
     prune_once_save_is_sound();
     // No later step can test the final weights, so they count as sound if the weights before them were.
     if (saving) saver_.save(save_request(line, sound_step_ == step - 1 ? step : sound_step_));
     if (line.contains("skipped") && finished) throw Diverged::last_step(step);
-    if (!stopped && policy.export_last) {
-      Job ended = job_;
-      ended.max_steps = step;  // Sends the export where the last one goes.
-      export_model(ended);
-    } else if (is_due(step, policy.export_every_steps) && !line.contains("skipped")) {
-      export_model(job_);
-    }
+    if ((stopped || !policy.export_last) && is_due(step, policy.export_every_steps) &&
+        !line.contains("skipped"))
+      export_this_step();
+    if (!stopped) ship(policy.export_last);
     if (!saving) checkpoints_.mark_finished(progress_);
     return finished ? "finished" : stopped ? "stopped" : "max_time";
   }
@@ -287,15 +330,10 @@ class Trainer {
                  {"tflops", flops_per_second / 1e12}};
     if (const double peak = hardware_.info().peak_bf16_flops; peak > 0) line["mfu"] = flops_per_second / peak;
     if (result.is_finite()) line.update(result.metrics);
-    if (!result.is_finite()) {
-      line.update({{"loss", nullptr}, {"grad_norm", nullptr}, {"skipped", true}});
-    } else if (validates(step)) {
-      const Activity validating("validation");
-      const Evaluation validated = evaluate(model_, *objective_, *validation_, job_);
-      if (!std::isfinite(validated.loss))
-        throw Diverged(fmt::format("the validation loss is not finite at step {}", step));
-      line["val_loss"] = validated.loss;
-      if (!validated.loss_by_source.is_null()) line["val_loss_by_source"] = validated.loss_by_source;
+    if (!result.is_finite()) line.update({{"loss", nullptr}, {"grad_norm", nullptr}, {"skipped", true}});
+    for (const char* key : {"val_loss", "val_reward"}) {
+      if (step == 1 && progress_.baseline.contains(key))
+        line[fmt::format("base_{}", key)] = progress_.baseline[key];
     }
     return line;
   }
@@ -307,9 +345,20 @@ class Trainer {
 
   bool validates(int64_t step) const {
     const bool ranks_a_checkpoint =
-        job_.checkpoint.monitor == Monitor::kValidationLoss && is_due(step, job_.checkpoint.every_steps);
-    return validation_ &&
-           (is_due(step, job_.validation.every_steps) || step == job_.max_steps || ranks_a_checkpoint);
+        needs_validation(job_.checkpoint.monitor) && is_due(step, job_.checkpoint.every_steps);
+    return is_due(step, job_.validation.every_steps) || step == job_.max_steps || ranks_a_checkpoint;
+  }
+
+  void validate(Json& line) {
+    Json figures = validator_.measure(model_);
+    if (!std::isfinite(figures["val_loss"].get<double>()))
+      throw Diverged(fmt::format("the validation loss is not finite at step {}", progress_.step));
+    for (const char* key : {"val_loss", "val_loss_by_source", "val_reward"}) {
+      if (figures.contains(key)) line[key] = figures[key];
+    }
+    figures.erase("val_loss_by_source");
+    figures["step"] = progress_.step;
+    progress_.validations.push_back(figures);
   }
 
   void skip(int64_t step, const char* culprit) {
@@ -341,7 +390,7 @@ class Trainer {
 
   Saver::Request save_request(const Json& line, int64_t sound_step) {
     Manifest manifest{job_, progress_, stored_.frozen_checksum()};
-    for (const char* key : {"loss", "val_loss"}) {
+    for (const char* key : {"loss", "val_loss", "val_reward"}) {
       if (line.contains(key)) manifest.metrics[key] = line[key];
     }
     // A checkpoint must not outlive the metrics of its steps.
@@ -376,8 +425,8 @@ class Trainer {
   Model model_;
   std::unique_ptr<Objective> objective_;
   std::unique_ptr<Optimizer> optimizer_;
+  Validator validator_;
   std::optional<MetricsLog> metrics_;
-  std::unique_ptr<TokenShards> validation_;
   Progress progress_;
   // The last step whose weights are known to be sound, which means that the next step had a plausible loss.
   int64_t sound_step_ = 0;
@@ -419,14 +468,18 @@ void train(Job job) {
   checkpoints.remove_unfinished_saves();
   const Job* resumed = start ? &start->manifest.job : nullptr;
   settle_precision(job, resumed, hardware);
-  if (std::max(step, finished_step) >= job.max_steps) {
-    if (step == job.max_steps && ends_with_a_skip(start->manifest.progress)) throw Diverged::last_step(step);
+  const bool ended_here =
+      start && (step == job.max_steps ||
+                (step < job.max_steps && stops_early(start->manifest.progress, job.validation)));
+  if (ended_here || std::max(step, finished_step) >= job.max_steps) {
+    if (ended_here && ends_with_a_skip(start->manifest.progress)) throw Diverged::last_step(step);
     // A kill may have come between the last checkpoint and the export.
-    if (step == job.max_steps && job.checkpoint.export_last &&
-        hardware.mesh().exchange(is_published(job, step)).front() == false) {
+    const int64_t best = ended_here ? steps_by_merit(start->manifest.progress, job.checkpoint).front() : 0;
+    if (ended_here && job.checkpoint.export_last &&
+        hardware.mesh().exchange(is_published(ending_at(job, best), best)).front() == false) {
       job.compute.fast_paths.clear();  // None has been checked, and an export needs none.
       hardware.load_kernels(job);
-      Trainer(job, hardware, checkpoints, &*start).export_model(job);
+      Trainer(job, hardware, checkpoints, &*start).ship(/*exporting=*/true);
     }
     emit("end", {{"status", "already_finished"}, {"step", std::max(step, finished_step)}});
   } else {

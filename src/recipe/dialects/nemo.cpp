@@ -22,8 +22,6 @@ constexpr DialectKey kShared[] = {
 constexpr UnusedKeys kSharedUnused[] = {
   {"trainer.limit_test_batches", kNotNegative, "There is no test pass; see `braise eval`"},
   {"trainer.num_sanity_val_steps", kCountOrMinusOne, kLightning},
-  {"exp_manager.create_wandb_logger", kBool, "Metrics go to `metrics.jsonl` and TensorBoard"},
-  {"exp_manager.wandb_logger_kwargs", kAnything, "Metrics go to `metrics.jsonl` and TensorBoard"},
   {"exp_manager.checkpoint_callback_params.filename", kText, "Checkpoints are named by their step"},
   {"exp_manager.checkpoint_callback_params.model_parallel_size", kCount, "Any layout reads any checkpoint"},
   {"model.use_cpu_initialization", kBool, "The starting weights are the same on every device"},
@@ -72,10 +70,6 @@ void translate_nemo_keys(Settings& settings) {
   if (!settings.flag("exp_manager.create_checkpoint_callback")) {
     settings.replace(saves + "save_top_k", 0);
     settings.replace(saves + "save_last", false);
-  }
-  if (settings.flag("exp_manager.create_wandb_logger")) {
-    settings.warn("exp_manager.create_wandb_logger",
-                  "has no effect: the metrics go to metrics.jsonl and TensorBoard");
   }
 }
 

@@ -23,8 +23,6 @@ constexpr std::pair<const char*, const char*> kOpenFields[] = {
     {"model.rope_scaling.rope_type", "/model/architecture/rope_scaling"},
     {"model.moe_load_balancing", "/router/balancing"},
     {"exp_manager.checkpoint_callback_params.save_top_k", "/checkpoint/keep"},
-    {"exp_manager.checkpoint_callback_params.monitor", "/checkpoint/monitor"},
-    {"exp_manager.checkpoint_callback_params.monitor", "/checkpoint/highest_is_best"},
 };
 
 void keep_unset_fields(const Settings& settings, const Job& job, std::set<std::string>& kept) {
@@ -39,6 +37,10 @@ void keep_unset_fields(const Settings& settings, const Job& job, std::set<std::s
   if (job.data.tokenizer.empty() && job.data.vocab_file.empty())
     keep_unless({kModelKey, kTokenizerKey}, "/data/tokenizer");
   if (!job.data.synthetic) keep_unless({"model.data.use_synthetic_data"}, "/data/synthetic");
+  if (job.checkpoint.monitor == Monitor::kStep) {
+    for (const char* field : {"/checkpoint/monitor", "/checkpoint/highest_is_best"})
+      keep_unless({"exp_manager.checkpoint_callback_params.monitor"}, field);
+  }
   if (!job.data.truncate) kept.insert("/data/truncate");
   kept.insert("/model/architecture/vision/feature_layers");
 }

@@ -1,4 +1,4 @@
-// Reads the batch, optimizer, schedule, compute, validation and output of a Job.
+// Reads the batch, optimizer, schedule, compute and output of a Job.
 #include "recipe/to_job/to_job.h"
 
 #include <array>
@@ -214,43 +214,6 @@ ComputeSpec read_compute(Settings& settings) {
   return compute;
 }
 
-// As in Lightning, a whole number counts and a decimal is a share: 1 and 1.0 differ.
-ValidationSpec read_validation(Settings& settings, const DataSpec& data) {
-  const char* limit_key = "trainer.limit_val_batches";
-  const char* interval_key = "trainer.val_check_interval";
-  for (const char* key : {limit_key, interval_key}) {
-    if (settings.value(key).is_number_float() && (settings.number(key) < 0 || settings.number(key) > 1)) {
-      settings.reject(key, "is {}; a decimal is a share from 0.0 to 1.0, so write a count without the point",
-                      settings.text(key));
-    }
-  }
-  ValidationSpec validation{.micro_rows = settings.integer("model.val_batch_size")};
-  const bool in_corpora = data.corpora && (data.corpora->split.empty() ? !data.corpora->validation.empty()
-                                                                       : data.corpora->split[1] > 0);
-  if (data.validation.empty() && data.held_out_share == 0 && !in_corpora) return validation;
-  if (settings.number(limit_key) == 0) {
-    settings.warn(limit_key,
-                  "is 0, so nothing is validated in spite of {}; set {}=1.0 to validate on all rows",
-                  in_corpora                ? "the corpora's share for it"
-                  : data.validation.empty() ? "model.data.held_out_share"
-                                            : "model.data.val_dir",
-                  limit_key);
-    return validation;
-  }
-  if (settings.value(limit_key).is_number_float()) {
-    validation.share = settings.number(limit_key);
-  } else {
-    validation.share = 1;
-    validation.max_batches = settings.integer(limit_key);
-  }
-  if (settings.value(interval_key).is_number_float()) {
-    validation.every_epochs = settings.number(interval_key);
-  } else {
-    validation.every_steps = std::max<int64_t>(0, settings.integer(interval_key));
-  }
-  return validation;
-}
-
 std::string folder_or(const Settings& settings, const char* key, const std::string& fallback) {
   return settings.has(key) ? absolute_path(settings.text(key)) : fallback;
 }
@@ -279,21 +242,8 @@ OutputSpec read_output(Settings& settings) {
       (!settings.has(first_key) || output.trace_last_step < output.trace_first_step)) {
     settings.reject(last_key, "needs a {} that is not after it", first_key);
   }
+  output.mlflow = read_trackers(settings, output);
   return output;
-}
-
-void read_ranking(Settings& settings, const ValidationSpec& validation, CheckpointSpec& checkpoint) {
-  const char* monitor_key = "exp_manager.checkpoint_callback_params.monitor";
-  const char* mode_key = "exp_manager.checkpoint_callback_params.mode";
-  const std::string monitor = settings.text(monitor_key);
-  if (monitor == "val_loss" && validation.share == 0) {
-    settings.warn(monitor_key, "is val_loss, but nothing is validated, so the newest checkpoints are kept");
-    return;
-  }
-  if (monitor != "step") checkpoint.monitor = monitor == "loss" ? Monitor::kLoss : Monitor::kValidationLoss;
-  checkpoint.highest_is_best = settings.has(mode_key) ? settings.text(mode_key) == "max" : monitor == "step";
-  if (checkpoint.highest_is_best && monitor != "step")
-    settings.warn(mode_key, "is max, so the checkpoints with the worst {} are kept; set it to min", monitor);
 }
 
 CheckpointSpec read_checkpoint(Settings& settings, const std::string& run_dir,

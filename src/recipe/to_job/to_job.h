@@ -38,6 +38,13 @@ std::optional<CorporaSpec> read_corpora(Settings& settings);
 // The checks of corpora that need the job's model.
 void check_corpora(Settings& settings, Job& job);
 
+ValidationSpec read_validation(Settings& settings, const DataSpec& data);
+// Sets what ranks the checkpoints.
+void read_ranking(Settings& settings, const ValidationSpec& validation, CheckpointSpec& checkpoint);
+
+// Nothing unless MLflow is asked for.
+std::optional<MlflowSpec> read_trackers(Settings& settings, const OutputSpec& output);
+
 // The layout that the recipe asks for. It may still be impossible: see check_parallel().
 ParallelSpec read_parallel(Settings& settings);
 

@@ -19,6 +19,7 @@ class SentencePiece {
   struct Piece {
     std::string text;
     bool is_special;
+    float score;
   };
 
   virtual ~SentencePiece() = default;

@@ -18,7 +18,8 @@ class Processors : public braise::SentencePiece {
       return false;
     }
     for (int id = 0; id < first_.GetPieceSize(); ++id)
-      pieces.push_back({first_.IdToPiece(id), first_.IsControl(id) || first_.IsUnknown(id)});
+      pieces.push_back(
+          {first_.IdToPiece(id), first_.IsControl(id) || first_.IsUnknown(id), first_.GetScore(id)});
     start_id = first_.bos_id();
     end_id = first_.eos_id();
     adds_space = first_.Normalize("a") != "a";

@@ -101,8 +101,9 @@ TEST_F(CudaOnHost, EveryKernelMatchesItsTwinInAnyOrder) {
   for (const at::ScalarType type : {at::kFloat, at::kBFloat16}) {
     SCOPED_TRACE(c10::toString(type));
     for_each_twin_case(at::kCPU, type, CheckDepth::kThorough, 0, draws, [&](const TwinCase& test) {
-      // Attention is the libraries', and has no kernel here.
-      if (test.kernel.find("attention") == std::string::npos) expect_right(test, fast);
+      // Attention in training is the libraries', and has no kernel here.
+      if (test.kernel.find("attention") == std::string::npos || test.kernel == "paged_attention")
+        expect_right(test, fast);
     });
   }
   for (const auto& [name, count] : simulator::launch_counts())

@@ -119,7 +119,7 @@ TEST(Objective, ALossOfWholeDocumentsHasTheRightValueAndGradients) {
 
   // The same from each document's logits. Of the five rows, three have two labelled documents and two have
   // one.
-  Decoder decoder(tiny.model, 1);
+  Decoder decoder(tiny.model);
   const auto term = [&](const std::vector<int32_t>& ids, int64_t first_labelled) {
     const Tensor log_probabilities = decoder.logits({ids}).log_softmax(1);
     double sum = 0;

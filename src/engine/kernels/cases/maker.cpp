@@ -20,7 +20,8 @@ CaseMaker::CaseMaker(at::Device device, at::ScalarType type, Draws& draws, const
 
 void CaseMaker::make_all(CheckDepth depth) {
   constexpr int kThoroughRounds = 6;
-  for (round_ = 0; round_ < (depth == CheckDepth::kQuick ? 1 : kThoroughRounds); ++round_) {
+  const int rounds = depth == CheckDepth::kQuick ? 1 : kThoroughRounds;
+  for (round_ = 0; round_ < rounds; ++round_) {
     // Shape does not decide whether a NaN vanishes, so two rounds of that suffice.
     strict_ = depth == CheckDepth::kThorough && round_ < 2;
     matmul();
@@ -41,6 +42,12 @@ void CaseMaker::make_all(CheckDepth depth) {
     random_values();
     nf4();
     fp8();
+  }
+  for (round_ = 0; round_ < rounds; ++round_) {
+    strict_ = depth == CheckDepth::kThorough && round_ < 2;
+    thin_products();
+    paged_attention();
+    sampling();
   }
 }
 

@@ -73,6 +73,9 @@ class CaseMaker {
   void random_values();
   void nf4();
   void fp8();
+  void thin_products();
+  void paged_attention();
+  void sampling();
 
   at::Device device_;
   at::ScalarType type_;

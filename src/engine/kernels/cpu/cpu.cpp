@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstring>
 
 #include "base/system/host.h"
 #include "engine/kernels/cpu/operations.h"
@@ -107,6 +108,13 @@ AttentionInputs attention_inputs(const Tensor& query, const Tensor& key, const T
 AttentionOutputs attention_outputs(const Attended& attended, const Tensor& query) {
   return {heads(attended.output, query.sizes()),
           array<float>(attended.log_sum_exp, query.size(0) * query.size(1))};
+}
+
+Nf4Arrays nf4_arrays(const Nf4Tensor& quantized, int64_t count) {
+  const int64_t blocks = divide_up(count, kNf4Block);
+  return {array<uint8_t>(quantized.codes, divide_up(count, 2)), array<uint8_t>(quantized.scale_codes, blocks),
+          array<float>(quantized.scale_scales, divide_up(blocks, kNf4ScaleBlock)),
+          *array<float>(quantized.scale_offset, 1)};
 }
 
 // A new shape costs oneDNN a compilation, which a small product would not repay.
@@ -288,13 +296,66 @@ class SimdKernels final : public Kernels {
   }
 
   void nf4_dequantize_(const Tensor& out, const Nf4Tensor& quantized) const override {
-    const int64_t count = out.numel();
-    const int64_t blocks = divide_up(count, kNf4Block);
-    nf4_dequantize(
-        flat(out, count), count,
-        {array<uint8_t>(quantized.codes, divide_up(count, 2)), array<uint8_t>(quantized.scale_codes, blocks),
-         array<float>(quantized.scale_scales, divide_up(blocks, kNf4ScaleBlock)),
-         *array<float>(quantized.scale_offset, 1)});
+    nf4_dequantize(flat(out, out.numel()), out.numel(), nf4_arrays(quantized, out.numel()));
+  }
+
+  void thin_matmul_(const Tensor& out, const Tensor& x, const Tensor& weight, bool accumulate,
+                    double alpha) const override {
+    if (out.numel() == 0) return;
+    thin_matmul(matrix(out, out.sizes()), matrix(x, {out.size(0), x.size(1)}),
+                {matrix(weight, {out.size(1), x.size(1)})}, accumulate, static_cast<float>(alpha));
+  }
+
+  void nf4_matmul_(const Tensor& out, const Tensor& x, const Nf4Matrix& weight,
+                   bool accumulate) const override {
+    if (out.numel() == 0) return;
+    const int64_t count = 2 * weight.tensor.codes.numel();
+    TORCH_CHECK(x.size(1) % kNf4Block == 0 && start_of_row(weight.rows, out.size(1) - 1) + x.size(1) <= count,
+                "expected rows of whole blocks within the quantized tensor");
+    thin_matmul(matrix(out, out.sizes()), matrix(x, {out.size(0), x.size(1)}),
+                {{}, nf4_arrays(weight.tensor, count), weight.rows}, accumulate, 1);
+  }
+
+  int64_t most_nf4_rows() const override { return INT64_MAX; }
+
+  void store_in_pages_(const Tensor& pool, const Tensor& keys_values, const Tensor& places) const override {
+    const int64_t key_heads = pool.size(1);
+    const int64_t size = pool.size(4);
+    TORCH_CHECK(pool.scalar_type() == keys_values.scalar_type(), "expected keys of the pool's type");
+    const Values to = flat(pool, pool.size(0) * key_heads * 2 * kPageTokens * size);
+    const Heads from = heads(keys_values, {places.numel(), 2 * key_heads, size});
+    const int32_t* place = indices(places, from.tokens, pool.size(0) * kPageTokens);
+    const int64_t bytes = size * pool.element_size();
+    for (int64_t token = 0; token < from.tokens; ++token) {
+      for (int64_t head = 0; head < from.count; ++head) {
+        const int64_t plane =
+            (place[token] / kPageTokens * key_heads + head % key_heads) * 2 + head / key_heads;
+        std::memcpy((to + (plane * kPageTokens + place[token] % kPageTokens) * size).data,
+                    from.at(token, head).data, bytes);
+      }
+    }
+  }
+
+  Tensor paged_attention(const Tensor& query, const Tensor& pool, const PageTable& table,
+                         int64_t window) const override {
+    const int64_t key_heads = pool.size(1);
+    const int64_t width = table.pages.size(1);
+    TORCH_CHECK(query.size(1) % key_heads == 0, "key heads must divide query heads");
+    Tensor out = empty_as(query);
+    cpu::paged_attention(
+        heads(out, query.sizes()),
+        {heads(query, query.sizes()), flat(pool, pool.size(0) * key_heads * 2 * kPageTokens * query.size(2)),
+         key_heads, indices(table.pages, query.size(0) * width, pool.size(0)), width,
+         indices(table.lengths, query.size(0), width * kPageTokens + 1), window});
+    return out;
+  }
+
+  Tensor sample(const Tensor& logits, const Tensor& keys, const Sampling& sampling) const override {
+    TORCH_CHECK(logits.scalar_type() == at::kFloat, "expected fp32 logits");
+    Tensor ids = at::empty({logits.size(0)}, at::kInt);
+    cpu::sample(ids.data_ptr<int32_t>(), matrix(logits, logits.sizes()), array<int64_t>(keys, logits.size(0)),
+                static_cast<float>(sampling.temperature), sampling.top_k, static_cast<float>(sampling.top_p));
+    return ids;
   }
 
  private:

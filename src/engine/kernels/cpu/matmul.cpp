@@ -35,8 +35,6 @@ constexpr int64_t kLongSum = 1 << 14;
 constexpr int64_t kLongSumRun = 192;
 // Bounds the fp32 sums of a result that is bf16.
 constexpr int64_t kSlabSide = 2048;
-// Up to this many rows, packing `b` would cost more than multiplying by it.
-constexpr int64_t kFewRows = 4;
 // Multiply-adds below which a second thread does not pay.
 constexpr int64_t kTaskWork = 1 << 18;
 
@@ -291,46 +289,7 @@ void multiply_to_bf16(const Operands& operands) {
   }
 }
 
-// Decoding: each value of `weights` [N, K] is used once or so, straight from memory.
-void multiply_few_rows(const Matrix& out, const Matrix& a, const Matrix& weights, bool accumulate,
-                       float alpha) {
-  constexpr int kAtOnce = 4;
-  const int64_t depth = a.columns;
-  for (int64_t first = 0; first < weights.rows; first += kAtOnce) {
-    for (int64_t row = 0; row < a.rows; ++row) {
-      const Values x = a.row(row);
-      Values columns[kAtOnce];
-      Vector sums[kAtOnce];
-#pragma GCC unroll 4
-      for (int i = 0; i < kAtOnce; ++i) {
-        columns[i] = weights.row(std::min(first + i, weights.rows - 1));
-        sums[i] = splat(0);
-      }
-      for (int64_t k = 0; k < depth; k += kLanes) {
-        const Vector factor = load(x, k, depth);
-#pragma GCC unroll 4
-        for (int i = 0; i < kAtOnce; ++i) sums[i] = hn::MulAdd(factor, load(columns[i], k, depth), sums[i]);
-      }
-      float totals[kLanes] = {};
-      static_assert(kLanes >= kAtOnce);
-#pragma GCC unroll 4
-      for (int i = 0; i < kAtOnce; ++i) totals[i] = hn::ReduceSum(kFloats, sums[i]) * alpha;
-      const int64_t end = std::min<int64_t>(first + kAtOnce, weights.rows);
-      const Vector result = load(totals);
-      store(accumulate ? result + load(out.row(row), first, end) : result, out.row(row), first, end);
-    }
-  }
-}
-
 void matmul(const Matrix& out, const Matrix& a, const Matrix& b, bool accumulate, float alpha, bool pairs) {
-  if (a.rows <= kFewRows && a.column_stride == 1 && b.row_stride == 1) {
-    parallel_for(out.columns, round_up(4 * row_grain(a.columns), 16),
-                 [&](int64_t begin, int64_t end) HWY_ATTR {
-                   multiply_few_rows(out.block(0, out.rows, begin, end - begin), a,
-                                     b.block(0, b.rows, begin, end - begin).transposed(), accumulate, alpha);
-                 });
-    return;
-  }
   const Operands operands{out, a, b, accumulate, alpha, pairs && a.values.is_bf16 && b.values.is_bf16};
   out.values.is_bf16 ? multiply_to_bf16(operands) : multiply_in_sweeps(operands, {});
 }

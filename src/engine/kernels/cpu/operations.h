@@ -92,9 +92,36 @@ struct Nf4Arrays {
   float scale_offset;
 };
 
+// The weight of a thin product: `values` [N, K], or if that is empty, NF4.
+struct ThinWeight {
+  Matrix values;
+  Nf4Arrays quantized = {};
+  Nf4Rows rows = {};
+};
+
+struct PagedInputs {
+  Heads query;
+  Values pool;
+  int64_t key_heads;
+  const int32_t* pages;  // [sequences, table_width]
+  int64_t table_width;
+  const int32_t* lengths;
+  int64_t window;
+};
+
 // matmul.cpp. With `pairs`, bf16 inputs are multiplied two at a time instead of being widened; under AVX-512
 // that needs its bf16 instructions.
 void matmul(const Matrix& out, const Matrix& a, const Matrix& b, bool accumulate, float alpha, bool pairs);
+
+// thin_matmul.cpp
+void thin_matmul(const Matrix& out, const Matrix& x, const ThinWeight& weight, bool accumulate, float alpha);
+
+// paged_attention.cpp
+void paged_attention(const Heads& out, const PagedInputs& inputs);
+
+// sampling.cpp
+void sample(int32_t* ids, const Matrix& logits, const int64_t* keys, float temperature, int64_t top_k,
+            float top_p);
 
 // onednn.cpp, or no_onednn.cpp. False, with nothing done, if the library has no fast kernel for the product.
 bool onednn_matmul(const Matrix& out, const Matrix& a, const Matrix& b, bool accumulate, float alpha);

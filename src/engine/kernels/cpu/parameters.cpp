@@ -114,10 +114,10 @@ constexpr auto kLevelPairs = [] {
   return pairs;
 }();
 
-// Levels are looked up for many blocks before any is scaled: a vector load stalls on small stores just made.
-constexpr int64_t kNf4Run = 16 * kNf4Block;
+}  // namespace
 
-void nf4_dequantize_run(Values out, Nf4Arrays quantized, int64_t begin, int64_t end) {
+// Levels are looked up for many blocks before any is scaled: a vector load stalls on small stores just made.
+void nf4_dequantize_run(Values out, const Nf4Arrays& quantized, int64_t begin, int64_t end) {
   float levels[kNf4Run];
   const int64_t count = end - begin;
 #pragma GCC unroll 8
@@ -130,16 +130,18 @@ void nf4_dequantize_run(Values out, Nf4Arrays quantized, int64_t begin, int64_t 
                                    quantized.scale_scales[block / kNf4ScaleBlock] +
                                quantized.scale_offset);
     for (int64_t i = first; i < std::min(first + kNf4Block, count); i += kLanes) {
-      store(load(Values{levels}, i, count) * scale, out + begin, i, count);
+      store(load(Values{levels}, i, count) * scale, out, i, count);
     }
   }
 }
+
+namespace {
 
 void nf4_dequantize(Values out, int64_t count, const Nf4Arrays& quantized) {
   static_assert(kGrain % kNf4Run == 0);
   parallel_for(count, kGrain, [&](int64_t begin, int64_t end) HWY_ATTR {
     for (int64_t first = begin; first < end; first += kNf4Run) {
-      nf4_dequantize_run(out, quantized, first, std::min(first + kNf4Run, end));
+      nf4_dequantize_run(out + first, quantized, first, std::min(first + kNf4Run, end));
     }
   });
 }

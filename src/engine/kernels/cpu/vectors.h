@@ -135,6 +135,30 @@ struct Product {
   const float* next_a = a;
 };
 
+// Generation multiplies rows by rows as they lie, kDotRows of the one against up to kDotInputs of the other.
+inline constexpr int64_t kDotRows = 4;
+inline constexpr int64_t kDotInputs = kTileVectors == 4 ? 6 : 3;
+
+// sums[i, j] += the dot product of inputs[i] and rows[j], each summed in one order whatever `count` is.
+// `depth` is a multiple of kLanes. Meanwhile `ahead_bytes` from `ahead` are brought into the cache.
+struct Dots {
+  float* sums;
+  int64_t sums_stride;
+  const float* inputs;
+  int64_t count, input_stride;
+  Values rows;  // kDotRows of them
+  int64_t row_stride, depth;
+  const char* ahead;
+  int64_t ahead_bytes;
+};
+
+// In thin_matmul.cpp.
+void add_dots(const Dots& dots);
+
+// In parameters.cpp. Writes the values [begin, end) to `out`; `begin` starts a block.
+inline constexpr int64_t kNf4Run = 1024;  // at most
+void nf4_dequantize_run(Values out, const Nf4Arrays& quantized, int64_t begin, int64_t end);
+
 // The rest is in tiles.cpp.
 void multiply(const Product& product);
 

@@ -55,6 +55,14 @@ class CudaKernels final : public Kernels {
   void lora_down_backward_weight(const Tensor& x, const Tensor& low_rank_gradient,
                                  const Lora& lora) const override;
 
+  // call_decoding.cpp
+  void nf4_matmul_(const Tensor& out, const Tensor& x, const Nf4Matrix& weight,
+                   bool accumulate) const override;
+  int64_t most_nf4_rows() const override;
+  Tensor paged_attention(const Tensor& query, const Tensor& pool, const PageTable& table,
+                         int64_t window) const override;
+  Tensor sample(const Tensor& logits, const Tensor& keys, const Sampling& sampling) const override;
+
   // cuda_kernels.cpp
   void rope_(const Tensor& out, const Tensor& x, const Tensor& table, const Tensor& positions,
              bool inverse) const override;

@@ -132,6 +132,38 @@ struct Nf4Dequantize {
 };
 void launch_nf4_dequantize(const Nf4Dequantize& arguments, Type type, cudaStream_t stream);
 
+struct Nf4Product {
+  void* out;
+  const void* x;
+  const uint8_t *codes, *scale_codes;
+  const float *scale_scales, *scale_offset;
+  Nf4Rows weight_rows;
+  int64_t rows, columns, depth, out_stride, x_stride;
+  bool accumulate;
+};
+void launch_nf4_product(const Nf4Product& arguments, Type type, cudaStream_t stream);
+
+inline constexpr int kLargestPagedHead = 256;
+struct PagedAttention {
+  void* out;
+  const void *query, *pool;
+  const int32_t *pages, *lengths;
+  float* partial;  // Scratch [sequences, chunks, heads, head_size + 2].
+  int64_t sequences, table_width, query_token_stride, query_head_stride, window;
+  int heads, key_heads, head_size, chunks;
+};
+void launch_paged_attention(const PagedAttention& arguments, Type type, cudaStream_t stream);
+
+struct Sample {
+  int32_t* ids;
+  const float* logits;
+  const int64_t* keys;
+  int64_t rows;
+  int width, top_k;
+  float temperature, top_p;
+};
+void launch_sample(const Sample& arguments, cudaStream_t stream);
+
 // Where a result [rows, width] goes as FP8. Both sizes are multiples of 16.
 struct Fp8Output {
   void *plain, *transposed;

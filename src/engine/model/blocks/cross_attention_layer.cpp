@@ -99,7 +99,7 @@ class CrossAttentionLayer : public Block {
     kernels_.head_norm_(halves[0], halves[0], key_norm_.value(), epsilon_);
     if (cache != nullptr) {
       const Documents& documents = images.readers.documents;
-      cache->append(pass.batch.slots.front(), seen.slice(0, documents.key_offsets[documents.count() - 1]));
+      cache->set(pass.batch.slots.front(), seen.slice(0, documents.key_offsets[documents.count() - 1]));
     }
     return halves;
   }

@@ -2,6 +2,7 @@
 #include <ATen/ATen.h>
 
 #include "base/numbers.h"
+#include "engine/kernels/products.h"
 #include "engine/model/blocks/blocks.h"
 #include "engine/model/blocks/token_table.h"
 #include "plan/layer_memory.h"
@@ -52,7 +53,9 @@ class LmHead : public Block {
     }
     if (adapted_) return {{"logits", adapted_->forward(rows, pass, nullptr).to(at::kFloat)}};
     const Tensor logits = at::empty({rows.size(0), output_.shape()[0]}, target_.options(at::kFloat));
-    target_.kernels.matmul_(logits, rows, table_.value().t(), /*accumulate=*/false, 1);
+    // A prefill wants the logits of only a few rows too.
+    Products{target_.kernels, nullptr, /*thin=*/batch.pages.places.defined()}.multiply_(
+        logits, rows, table_.value().t(), /*accumulate=*/false, 1);
     return {{"logits", logits}};
   }
 

@@ -5,6 +5,8 @@
 
 #include <cmath>
 
+#include "engine/kernels/products.h"
+
 namespace braise {
 namespace {
 
@@ -37,7 +39,8 @@ Router::Router(const ExpertsSpec& experts, const LayerContext& layer)
 
 Routing Router::forward(const Tensor& x, const Pass& pass) const {
   const Tensor logits = at::empty({x.size(0), weight_.shape()[0]}, target_.options(at::kFloat));
-  target_.kernels.matmul_(logits, x, weight_.value().t(), /*accumulate=*/false, 1);
+  Products{target_.kernels, nullptr, pass.decoding}.multiply_(logits, x, weight_.value().t(),
+                                                              /*accumulate=*/false, 1);
   const bool balances = pass.training && spec_.balancing == Balancing::kSinkhorn;
   const Tensor chosen =
       std::get<1>((balances ? sinkhorn_scores(logits, pass.batch.grid) : logits).topk(choices_));

@@ -32,7 +32,14 @@ class SelfAttention : public Branch {
   Tensor forward(Tensor x, const Pass& pass, Tensors* saved) const override {
     const MicroBatch& batch = pass.batch;
     const Tensor qkv = qkv_.forward(std::exchange(x, {}), pass, saved);
-    const Heads heads = with_cache(with_context(positioned_(qkv, batch), batch), pass);
+    const Heads heads = with_context(positioned_(qkv, batch), batch);
+    if (pass.cache != nullptr) {
+      const Tensor& pool =
+          dynamic_cast<PagedKvCache&>(*pass.cache).store(heads.key_value, batch.pages, kernels_);
+      if (const std::optional<PageTable>& table = batch.pages.table)
+        return out_.forward(kernels_.paged_attention(heads.query, pool, *table, spec_.window).flatten(1),
+                            pass, saved);
+    }
     const std::optional<AttentionDropout> dropped = dropout(pass);
     const Attended attended =
         dropped ? kernels_.dropped_attention(heads.query, heads.key, heads.value, batch.documents,
@@ -71,7 +78,7 @@ class SelfAttention : public Branch {
   }
 
   const Linear* only_reader() const override { return &qkv_; }
-  std::unique_ptr<LayerCache> make_cache() const override { return std::make_unique<KvCache>(); }
+  std::unique_ptr<LayerCache> make_cache() const override { return std::make_unique<PagedKvCache>(); }
 
  private:
   struct Heads {
@@ -145,18 +152,6 @@ class SelfAttention : public Branch {
     const std::vector<Tensor> halves =
         mesh_.context.reduce_scatter(gathered.index_add_(0, batch.key_rows, both).to(type)).chunk(2, 1);
     return {found.query, halves[0], halves[1]};
-  }
-
-  // Appends each document's new keys and values to its slot, and gives attention all that the slots hold.
-  static Heads with_cache(Heads heads, const Pass& pass) {
-    if (pass.cache == nullptr) return heads;
-    auto& cache = dynamic_cast<KvCache&>(*pass.cache);
-    const MicroBatch& batch = pass.batch;
-    const std::vector<int32_t>& offsets = batch.documents.query_offsets;
-    for (size_t index = 0; index < batch.slots.size(); ++index)
-      cache.append(batch.slots[index], heads.key_value.slice(0, offsets[index], offsets[index + 1]));
-    const std::vector<Tensor> halves = cache.read(batch.slots).chunk(2, 1);
-    return {heads.query, halves[0], halves[1]};
   }
 
   std::optional<AttentionDropout> dropout(const Pass& pass) const {

@@ -56,7 +56,7 @@ int run_child(const RaceChild& child, std::vector<std::string>& paths, RaceResul
   auto deadline = ChildProcesses::Clock::now() + child.limit_for_each;
   std::string last_error_line;
   while (!paths.empty()) {
-    const ChildProcesses::Notice notice = processes.next(signals, deadline);
+    const ChildProcesses::Notice notice = processes.next(&signals, deadline);
     RaceResult result;
     if (notice.kind == Kind::kSignal) return notice.number;
     if (notice.kind == Kind::kErrorLine) {

@@ -1,0 +1,113 @@
+// Lists an export's base, data, settings and figures as Markdown.
+#include "formats/model_card.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "base/strings.h"
+#include "base/terminal.h"
+
+namespace braise {
+namespace {
+
+// Whatever the name holds, it stays text in one cell.
+std::string code_span(const std::string& name) {
+  std::string text = printable(name);
+  std::ranges::replace_if(
+      text, [](char letter) { return letter == '`' || letter == '|' || letter == '\n'; }, '_');
+  return "`" + text + "`";
+}
+
+std::string last_name(const fs::path& path) {
+  return (path.has_filename() ? path : path.parent_path()).filename();
+}
+
+bool names_hub_model(const ModelSpec& model) {
+  const std::string& name = model.source;
+  return std::ranges::count(name, '/') == 1 && model.weights_dir.find("/snapshots/") != std::string::npos &&
+         !name.starts_with('.') && !name.starts_with('/');
+}
+
+std::string file_names_of(const std::vector<std::string>& paths) {
+  std::vector<std::string> names;
+  names.reserve(paths.size());
+  for (const std::string& path : paths) names.push_back(code_span(last_name(path)));
+  return fmt::format("{}", fmt::join(names, ", "));
+}
+
+std::string describe_method(const Job& job) {
+  if (!job.lora) return job.model.weights_dir.empty() ? "Pre-training" : "Full fine-tuning";
+  const LoraSpec& lora = *job.lora;
+  return fmt::format("{}{}, rank {}, alpha {:g}", lora.quantize_base ? "Q" : "", lora.dora ? "DoRA" : "LoRA",
+                     lora.rank, static_cast<double>(lora.alpha));
+}
+
+std::string training_table(const Job& job, const Outcome& outcome) {
+  const DataSpec& data = job.data;
+  std::vector<std::string> train = data.train;
+  for (const WeightedCorpus& corpus : data.corpora.value_or(CorporaSpec()).train)
+    train.push_back(corpus.prefix);
+  const std::string validation = !data.validation.empty() ? file_names_of(data.validation)
+                                 : data.held_out_share > 0
+                                     ? fmt::format("{:g}% of those, held out", 100 * data.held_out_share)
+                                     : "none";
+  const std::pair<const char*, std::string> rows[] = {
+      {"Method", describe_method(job)},
+      {"Training data", data.synthetic ? "random ids" : file_names_of(train)},
+      {"Validation data", validation},
+      {"Step", outcome.chosen_by == Monitor::kStep
+                   ? format_count(outcome.step)
+                   : fmt::format("{}, the best of {} by {}", outcome.step, outcome.last_step,
+                                 Json(outcome.chosen_by).get<std::string>())},
+      {"Batch",
+       fmt::format("{} of up to {} tokens", count_of(job.batch.global_rows, "row"), data.row_length)},
+      {"Optimizer", fmt::format("{}, weight decay {:g}", Json(job.optimizer.name).get<std::string>(),
+                                job.optimizer.weight_decay)},
+      {"Learning rate",
+       fmt::format("{:g}, {} decay after {} of warm-up", job.schedule.peak,
+                   Json(job.schedule.kind).get<std::string>(), count_of(job.schedule.warmup_steps, "step"))},
+      {"Precision", job.compute.fp8 ? "fp8" : Json(job.compute.precision).get<std::string>()},
+      {"Seed", std::to_string(job.seed)}};
+  std::string table = "\n## Training\n\n| Setting | Value |\n|---|---|\n";
+  for (const auto& [name, value] : rows) table += fmt::format("| {} | {} |\n", name, value);
+  return table;
+}
+
+std::string figures_table(const Job& job, const Outcome& outcome) {
+  if (!outcome.figures.contains("val_loss")) return "";
+  std::string table = "\n## On the validation data\n\n| Figure | Untuned | This model |\n|---|---|---|\n";
+  const auto add = [&](const std::string& title, const char* name) {
+    const auto cell = [&](const Json& figures) {
+      return figures.contains(name) ? fmt::format("{:.4f}", figures[name].get<double>()) : "-";
+    };
+    table += fmt::format("| {} | {} | {} |\n", title, cell(outcome.baseline), cell(outcome.figures));
+  };
+  add("Loss", "val_loss");
+  if (const auto& reward = job.validation.reward; reward && outcome.figures.contains("val_reward")) {
+    add(fmt::format("Mean reward ({}) over {}", reward->preset.empty() ? "a command" : reward->preset,
+                    count_of(outcome.figures.value("val_records", 0), "record")),
+        "val_reward");
+  }
+  if (outcome.quantized) table += "\nBoth were measured with the base's linear weights in 4 bits.\n";
+  return table;
+}
+
+}  // namespace
+
+std::string model_card(const Job& job, const std::optional<Outcome>& outcome, bool is_adapter) {
+  const ModelSpec& model = job.model;
+  const bool has_base = !model.weights_dir.empty();
+  const std::string base = names_hub_model(model) ? model.source : last_name(model.source);
+  std::string card =
+      fmt::format("---\nlibrary_name: {}\npipeline_tag: {}\n", is_adapter ? "peft" : "transformers",
+                  model.architecture.vision ? "image-text-to-text" : "text-generation");
+  if (names_hub_model(model)) card += fmt::format("base_model: {}\n", json_text(base));
+  card += fmt::format("tags: [braise]\n---\n\n# {}\n\n", code_span(outcome ? job.name : base));
+  card += fmt::format("{} {} with Braise, from {}.{}\n", is_adapter ? "An adapter" : "A model",
+                      outcome ? "trained" : "converted", has_base ? code_span(base) : "random weights",
+                      has_base ? " That model's licence applies." : "");
+  return outcome ? card + training_table(job, *outcome) + figures_table(job, *outcome) : card;
+}
+
+}  // namespace braise
