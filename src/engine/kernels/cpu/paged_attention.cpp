@@ -86,10 +86,8 @@ class PagedAttention {
     float* const queries = scratch;
     float* const scores = queries + group_ * padded_;  // [group_, kKeyChunk]
     float* const staging = scores + group_ * kKeyChunk;
-    for (int64_t member = 0; member < group_; ++member) {
-      widen(queries + member * padded_, in_.query.at(chunk.sequence, chunk.key_head * group_ + member), size_,
-            padded_);
-    }
+    pack_dot_inputs(queries, {in_.query.at(chunk.sequence, chunk.key_head * group_), group_, size_,
+                              in_.query.head_stride});
     std::fill_n(scores, group_ * kKeyChunk, 0.0F);
     const int64_t origin = chunk.begin / kPageTokens * kPageTokens;
     for (int64_t token = origin; token < chunk.end; token += kPageTokens)
@@ -132,7 +130,6 @@ class PagedAttention {
                 .sums_stride = kKeyChunk,
                 .inputs = queries,
                 .count = group_,
-                .input_stride = padded_,
                 .rows = {keys + row * padded_},
                 .row_stride = padded_,
                 .depth = round_up(size_, kLanes),

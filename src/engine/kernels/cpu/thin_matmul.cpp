@@ -22,7 +22,7 @@ namespace {
 constexpr int64_t kDeepestPart = 768;
 // An item of work is a block of the result of this size.
 constexpr int64_t kBlockRows = 48;
-constexpr int64_t kBlockColumns = 32;
+constexpr int64_t kBlockColumns = 64;
 // Multiply-adds below which a second thread does not pay.
 constexpr int64_t kThreadWork = 1 << 15;
 // Enough in each step of a tile to fetch as many bytes as it reads of an fp32 weight.
@@ -54,14 +54,14 @@ HWY_INLINE const char* add_tile(const Dots& dots, int64_t first, const char* ahe
   Vector sums[kInputs][kDotRows];
 #pragma GCC unroll 24
   for (int64_t i = 0; i < kInputs * kDotRows; ++i) sums[i / kDotRows][i % kDotRows] = splat(0);
-  const int64_t input_stride = dots.input_stride;
   const int64_t row_stride = dots.row_stride;
-  const float* inputs = dots.inputs + first * input_stride;
+  const float* inputs = dots.inputs + first * dots.depth;
   Values rows{dots.rows.data, kBf16};
-  for (const float* const end = inputs + dots.depth; inputs < end; inputs += kLanes, rows = rows + kLanes) {
+  for (const float* const end = inputs + kInputs * dots.depth; inputs < end;
+       inputs += kInputs * kLanes, rows = rows + kLanes) {
     Vector x[kInputs];
 #pragma GCC unroll 6
-    for (int64_t i = 0; i < kInputs; ++i) x[i] = load(inputs + i * input_stride);
+    for (int64_t i = 0; i < kInputs; ++i) x[i] = load(inputs + i * kLanes);
 #pragma GCC unroll 4
     for (int64_t j = 0; j < kDotRows; ++j) {
       const Vector row = load(rows + j * row_stride);
@@ -97,10 +97,14 @@ class ThinProduct {
         depth_(x.columns),
         part_(round_up(divide_up(depth_, divide_up(depth_, kDeepestPart)), kNf4Block)),
         is_bf16_(weight.values ? weight.values.values.is_bf16 : x.values.is_bf16),
-        input_stride_(round_up(depth_, kLineFloats) | kLineFloats),
-        inputs_(allocate_floats(x.rows * input_stride_)) {
-    for (int64_t row = 0; row < x.rows; ++row)
-      widen(inputs_.get() + row * input_stride_, x.row(row), depth_, input_stride_);
+        padded_(round_up(depth_, kLanes)),
+        inputs_(allocate_floats(x.rows * padded_)) {
+    for (int64_t row = 0; row < x.rows; row += kBlockRows) {
+      const int64_t rows = std::min(kBlockRows, x.rows - row);
+      for (int64_t first = 0; first < depth_; first += part_)
+        pack_dot_inputs(inputs_of(row, rows, first),
+                        x.block(row, rows, first, std::min(part_, depth_ - first)));
+    }
   }
 
   void run() const {
@@ -115,30 +119,50 @@ class ThinProduct {
   }
 
  private:
+  float* inputs_of(int64_t row, int64_t rows, int64_t first) const {
+    return inputs_.get() + row * padded_ + rows * first;
+  }
+
   void multiply_block(int64_t row, int64_t column) const {
     const int64_t rows = std::min(kBlockRows, out_.rows - row);
     const int64_t columns = std::min(kBlockColumns, out_.columns - column);
     HWY_ALIGN_MAX float sums[kBlockRows * kBlockColumns];
     HWY_ALIGN_MAX float staging[kDotRows * kDeepestPart];
     std::fill_n(sums, rows * kBlockColumns, 0.0F);
+    const bool streams =
+        rows <= kDotInputs && columns == kBlockColumns && weight_.values && depth_ == padded_;
     for (int64_t strip = 0; strip < columns; strip += kDotRows) {
       for (int64_t first = 0; first < depth_; first += part_) {
         Dots dots{.sums = sums + strip,
                   .sums_stride = kBlockColumns,
-                  .inputs = inputs_.get() + row * input_stride_ + first,
-                  .count = rows,
-                  .input_stride = input_stride_};
-        find_rows(dots, column + strip, first, staging);
+                  .inputs = inputs_of(row, rows, first),
+                  .count = rows};
+        streams ? stream_rows(dots, column + strip / kDotRows, first)
+                : find_rows(dots, column + strip, first, staging);
         add_dots(dots);
       }
     }
     for (int64_t index = 0; index < rows; ++index) {
+      float* own = sums + index * kBlockColumns;
+      if (streams) {
+        transpose(staging, kBlockColumns / kDotRows, own, kDotRows, kBlockColumns / kDotRows, kDotRows);
+        own = staging;
+      }
       const Values to = out_.row(row + index) + column;
       for (int64_t i = 0; i < columns; i += kLanes) {
-        const Vector sum = load(sums + index * kBlockColumns + i) * splat(alpha_);
+        const Vector sum = load(own + i) * splat(alpha_);
         store(accumulate_ ? sum + load(to, i, columns) : sum, to, i, columns);
       }
     }
+  }
+
+  // With one tile of inputs, memory is the limit, and it gives most to several streams that lie far apart. So
+  // a strip takes one row from each quarter of the block.
+  void stream_rows(Dots& dots, int64_t row, int64_t first) const {
+    dots.depth = std::min(part_, depth_ - first);
+    dots.rows = weight_.values.row(row) + first;
+    dots.row_stride = kBlockColumns / kDotRows * weight_.values.row_stride;
+    dots.ahead = static_cast<const char*>(dots.rows.data);
   }
 
   // Points `dots` at one part of the weight's rows from `row` on, and at what to fetch. Past the last row,
@@ -159,12 +183,12 @@ class ThinProduct {
       dots.ahead = reinterpret_cast<const char*>(staging);
       return;
     }
-    // The next strip is fetched in the order of memory, a share with each part.
+    // The strip after the next is fetched in the order of memory, a share with each part.
     const int64_t value_bytes = is_bf16_ ? 2 : 4;
     dots.ahead =
-        static_cast<const char*>(values.row(clamped(kDotRows)).data) + kDotRows * first * value_bytes;
+        static_cast<const char*>(values.row(clamped(2 * kDotRows)).data) + kDotRows * first * value_bytes;
     dots.ahead_bytes = kDotRows * count * value_bytes;
-    if (count == dots.depth && row + kDotRows <= out_.columns && (!is_bf16_ || dots.count <= kDotInputs)) {
+    if (count == dots.depth && row + kDotRows <= out_.columns && !is_bf16_) {
       dots.rows = values.row(row) + first;
       dots.row_stride = values.row_stride;
       return;
@@ -178,9 +202,9 @@ class ThinProduct {
   const bool accumulate_;
   const float alpha_;
   const int64_t depth_, part_;
-  const bool is_bf16_;  // The weight.
-  const int64_t input_stride_;
-  const Scratch inputs_;  // x in fp32, with zeros after each row
+  const bool is_bf16_;    // The weight.
+  const int64_t padded_;  // The depth in whole vectors.
+  const Scratch inputs_;  // x, by block of rows and then by part
 };
 
 void thin_matmul(const Matrix& out, const Matrix& x, const ThinWeight& weight, bool accumulate, float alpha) {
@@ -188,6 +212,15 @@ void thin_matmul(const Matrix& out, const Matrix& x, const ThinWeight& weight, b
 }
 
 }  // namespace
+
+void pack_dot_inputs(float* to, const Matrix& rows) {
+  for (int64_t first = 0; first < rows.rows; first += kDotInputs) {
+    for (int64_t k = 0; k < rows.columns; k += kLanes) {
+      for (int64_t row = first; row < std::min(first + kDotInputs, rows.rows); ++row, to += kLanes)
+        store(load(rows.row(row), k, rows.columns), to);
+    }
+  }
+}
 
 // The fetches are spread over all steps, since a burst of them would stall the arithmetic.
 void add_dots(const Dots& dots) {

@@ -144,8 +144,8 @@ inline constexpr int64_t kDotInputs = kTileVectors == 4 ? 6 : 3;
 struct Dots {
   float* sums;
   int64_t sums_stride;
-  const float* inputs;
-  int64_t count, input_stride;
+  const float* inputs;  // As pack_dot_inputs() writes them.
+  int64_t count;
   Values rows;  // kDotRows of them
   int64_t row_stride, depth;
   const char* ahead;
@@ -154,6 +154,8 @@ struct Dots {
 
 // In thin_matmul.cpp.
 void add_dots(const Dots& dots);
+// Writes the rows in fp32, padded with zeros to whole vectors, in the order in which add_dots() reads them.
+void pack_dot_inputs(float* to, const Matrix& rows);
 
 // In parameters.cpp. Writes the values [begin, end) to `out`; `begin` starts a block.
 inline constexpr int64_t kNf4Run = 1024;  // at most
