@@ -22,7 +22,7 @@ def braise(folder: Path, *words: str, **variables: str) -> Any:
 def peer_command(script: str) -> list[str]:
     """By default glibc hands a large tensor's pages back, and PyTorch then has to fault them in again."""
     heap = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=40000000000:glibc.malloc.hugetlb=1"
-    return ["env", f"GLIBC_TUNABLES={heap}", sys.executable, str(Path(__file__).with_name(script))]
+    return ["env", f"GLIBC_TUNABLES={heap}", sys.executable, str(Path(__file__).parent / script)]
 
 
 def read_lines(path: Path) -> list[Any]:

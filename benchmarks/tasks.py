@@ -10,13 +10,72 @@ from programs import read_lines
 
 Record = dict[str, str]
 
-NAMES = (
-    ["Amara", "Bruno", "Chen", "Dalia", "Emil", "Farah", "Goran", "Hana", "Ivo", "Jun", "Kofi", "Lena", "Mateo", "Noor", "Oskar", "Priya", "Rui", "Sana"]
-)
-TOWNS = ["Leeds", "Porto", "Graz", "Turin", "Lyon", "Ghent", "Malmo", "Cork", "Split", "Bergen", "Tartu", "Brno", "Basel", "Gdansk", "Bilbao"]
-GOODS = ["chair", "lamp", "desk", "kettle", "blanket", "mirror", "ladder", "basket", "helmet", "pillow", "candle", "drill"]
+NAMES = [
+    "Amara",
+    "Bruno",
+    "Chen",
+    "Dalia",
+    "Emil",
+    "Farah",
+    "Goran",
+    "Hana",
+    "Ivo",
+    "Jun",
+    "Kofi",
+    "Lena",
+    "Mateo",
+    "Noor",
+    "Oskar",
+    "Priya",
+    "Rui",
+    "Sana",
+]
+TOWNS = [
+    "Leeds",
+    "Porto",
+    "Graz",
+    "Turin",
+    "Lyon",
+    "Ghent",
+    "Malmo",
+    "Cork",
+    "Split",
+    "Bergen",
+    "Tartu",
+    "Brno",
+    "Basel",
+    "Gdansk",
+    "Bilbao",
+]
+GOODS = [
+    "chair",
+    "lamp",
+    "desk",
+    "kettle",
+    "blanket",
+    "mirror",
+    "ladder",
+    "basket",
+    "helmet",
+    "pillow",
+    "candle",
+    "drill",
+]
 COUNTS = ["two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve"]
-MONTHS = ["January", "February", "March", "April", "May", "June", "July", "August", "September", "October", "November", "December"]
+MONTHS = [
+    "January",
+    "February",
+    "March",
+    "April",
+    "May",
+    "June",
+    "July",
+    "August",
+    "September",
+    "October",
+    "November",
+    "December",
+]
 ORDERS = [
     "Hi, {name} here. Please send {count} {good}s to {town} by {month} {day}.",
     "{other} said to ask you. I'm {name}, in {town}, and need {count} {good}s on the {day}th of {month}.",

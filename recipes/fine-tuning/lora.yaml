@@ -8,5 +8,3 @@ model:
     # Rank 32 and alpha 16 on every linear layer are the defaults. Left unset, they yield to an initial_adapter.
     peft_type: lora
     dropout: 0.0
-  optim:
-    lr: 4e-4

@@ -10,8 +10,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+import decoding
 import peer
+import transformers
 from host import Check, EngineRun, Failure, Host, Json, OutOfTime, json_objects, require
+from support.models import save_random
+from support.programs import BIN
 from support.shards import write_shards
 from tasks import BF16, EXACT
 from workloads import GSM8K, WARM_UP_STEPS, WORKLOADS, Workload
@@ -227,6 +231,32 @@ def profile(host: Host, name: str, key: str, precision: Json) -> str:
     return "\n".join(lines)
 
 
+def generation(host: Host, _: str) -> str:
+    """32 sequences of a model with SmolLM2-135M's shape and random weights."""
+    shape = {"num_hidden_layers": 30, "hidden_size": 576, "intermediate_size": 1536, "vocab_size": 49152}
+    small = {"num_hidden_layers": 2, "hidden_size": 72, "intermediate_size": 96, "vocab_size": 272}
+    config = transformers.AutoConfig.for_model(
+        "llama",
+        **(shape if host.on_gpu else small),
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        tie_word_embeddings=True,
+    )
+    model = save_random(host.scratch / "generating", config)
+    words = ["--device", host.device, "--precision", "bf16", "--tokens", 128 if host.on_gpu else 4]
+    env = {"TORCHINDUCTOR_CACHE_DIR": str(compile_cache(host))}
+    output = host.execute(sys.executable, decoding.__file__, BIN / "braise-engine", model, *words, env=env)
+    (result,) = json_objects(output)
+    speedup, growth = result["speedup"], result["time_of_ten_times_the_tokens"]
+    lines = [f"{side:10}{rate:9,.0f} tokens/s" for side, rate in result["tokens_per_second"].items()]
+    lines += [
+        f"speed over transformers' generate: {speedup:.2f}, target 2.5",
+        f"one sequence: {result['one_sequence_tokens_per_second']:,.0f} tokens/s",
+        f"time of ten times the tokens: {growth:.1f}, target at most 15",
+    ]
+    return require(not host.on_gpu or (speedup >= 2.5 and growth <= 15), "\n".join(lines))
+
+
 WIDE = WORKLOADS["8b-layers"]
 LONG_DOCUMENTS = replace(WIDE, corpus=GSM8K.scaled(16)).with_recipe("data", row_length=8192)
 MIXTRAL: Json = {"family": "mixtral", "experts": 8, "experts_per_token": 2}
@@ -238,7 +268,8 @@ PARTS: dict[str, dict[str, Check]] = {
     "speed": {
         key: partial(benchmark, key=key, fill=fill)
         for key, fill in {"1b": small_model, "8b-layers": wide_layers, "8b-lora": lora}.items()
-    },
+    }
+    | {"generate": generation},
     "races": {
         "long-documents": partial(race, workload=LONG_DOCUMENTS, shape={}),
         "experts": partial(race, workload=WIDE, shape=MIXTRAL),

@@ -114,6 +114,14 @@ def test_a_new_host_resumes_from_the_bucket_alone(site):
     site.check_order_of_requests(ranks=1)
 
 
+def test_a_new_host_ships_the_best_step_of_an_earlier_one(site):
+    best = (f"{SAVES}.monitor=val_loss", f"{SAVES}.mode=max", "trainer.val_check_interval=1")
+    site.host("first")(*site.words, *best, "trainer.max_steps=4")
+    second = site.host("second")
+    assert second.json(*site.words, *best)["outcome"]["step"] < 4
+    assert weights(second.run) == weights(site.unbroken(*best))
+
+
 def test_nothing_is_lost_when_the_server_stops_in_mid_upload(site):
     first = site.host("first")
     first(*site.words, *WIDE, "trainer.max_steps=2")

@@ -216,6 +216,24 @@ def test_eval_joins_pairs_for_an_export_as_its_run_did(braise, base):
     assert [merged, adapter] == pytest.approx([run, run], rel=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("width", "overrides", "rate"),
+    [
+        (24, [], 2e-3),
+        (4096, [], 4e-4),
+        (1024, [], 1.2126e-3),
+        (24, ["model.peft.alpha=64"], 5e-4),
+        (24, ["model.peft.alpha=8"], 2e-3),
+        (24, ["model.peft.use_rslora=true", "model.peft.rank=16"], 5e-4),
+        (24, ["model.peft.modules_to_save=[lm_head]"], 4e-4),
+    ],
+)
+def test_an_adapters_rate_follows_the_models_width_and_its_scale(braise, width, overrides, rate):
+    sizes = {"num_hidden_layers": 1, "intermediate_size": 8, "num_attention_heads": 2, "head_dim": 8}
+    words = tuning(braise, save_tiny_llama(braise.folder / "base", hidden_size=width, **sizes), pairs(3))
+    assert planned_job(braise, *words, *overrides)["schedule"]["peak"] == pytest.approx(rate, rel=1e-4)
+
+
 @pytest.mark.parametrize(("width", "rate"), [(24, 2e-4), (1024, 4e-5)])
 def test_the_rate_for_every_weight_follows_the_models_width(braise, width, rate):
     sizes = {"num_hidden_layers": 1, "intermediate_size": 8, "num_attention_heads": 2, "head_dim": 8}

@@ -46,11 +46,13 @@ def test_the_rehearsal_goes_on_after_a_failure(tmp_path):
         "exact/resume-bf16",
         "ranks/pipeline",
         "speed/8b-lora",
+        "speed/generate",
     ]
     result = gpu_check(tmp_path, ",".join(parts), programs=tmp_path)
     assert result.returncode == 1
-    assert re.search(r"\n6 checks in \d+ s; failed: kernels/full-sizes\n$", result.stdout), result.stdout
+    assert re.search(r"\n7 checks in \d+ s; failed: kernels/full-sizes\n$", result.stdout), result.stdout
     assert "speed over torch.compile" in result.stdout
+    assert "speed over transformers' generate" in result.stdout
 
 
 @pytest.mark.full

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 from support.models import TEMPLATE, save_tiny_llama
-from support.programs import BIN, ROOT, read_metrics, write_json_lines
+from support.programs import BIN, ROOT, json_lines, read_metrics, write_json_lines
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -43,7 +43,8 @@ def follow(tmp_path):
     """Runs a page's shell blocks in a folder that stands for the clone."""
     tools = tmp_path / ".tools"  # With no scheduler's client, so that nothing is asked of a real cluster.
     tools.mkdir()
-    (tools / "head").symlink_to(shutil.which("head"))
+    for name in ("head", "tail"):
+        (tools / name).symlink_to(shutil.which(name))
 
     def follow(page, stand_ins=True):
         env = os.environ | {"PATH": str(tools), "OMP_NUM_THREADS": "1"}
@@ -71,18 +72,24 @@ def test_the_readme(follow, tmp_path, stand_ins):
     assert (tmp_path / "results/lora/model/model.safetensors").exists()
 
 
-def test_the_fine_tuning_tutorial(follow, tmp_path, monkeypatch):
-    data = tmp_path / "grade-school-math/grade_school_math/data"
-    data.mkdir(parents=True)
-    for name in ("train.jsonl", "test.jsonl"):
-        write_json_lines(data / name, problems(70))
-    before, after = map(float, re.findall(r"^loss\s+([\d.]+)", follow("docs/fine-tuning.md"), re.M))
+@pytest.mark.parametrize("stand_ins", [True, pytest.param(False, marks=pytest.mark.full)])
+def test_the_fine_tuning_tutorial(follow, tmp_path, monkeypatch, capsys, stand_ins):
+    output = follow("docs/fine-tuning.md", stand_ins)
+    before, after = map(float, re.search(r"([\d.]+) untuned, ([\d.]+) at step", output).groups())
     assert after < before
+    rewards = [float(text) for text in re.findall(r"^reward ([\d.]+)", output, re.M)]
+    assert stand_ins or rewards == [1, 0]
 
     monkeypatch.chdir(tmp_path)
     names = {}
     exec(blocks("docs/fine-tuning.md", "python"), names)
-    assert names["adapted"].merge_and_unload().num_parameters() == names["merged"].num_parameters()
+    assert [float(text) for text in capsys.readouterr().out.split()] == rewards
+    lines = json_lines((tmp_path / "answers.jsonl").read_text())
+    ours = [line["completion"] for line in lines]
+    for model in ("merged", "adapted"):
+        assert [names["answer"](names[model], line["prompt"]) for line in lines[:40]] == ours[:40]
+    untuned = names["adapted"].unload()
+    assert [names["answer"](untuned, line["prompt"]) for line in lines[40:]] == ours[40:]
 
 
 def test_the_pre_training_tutorial(follow, tmp_path):

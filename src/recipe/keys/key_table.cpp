@@ -245,7 +245,7 @@ constexpr Key kOptimizer[] = {
   {"objective.reward_timeout_seconds", kPositive, "300", "How long a reward command may take for its next reply"},
   {"objective.max_new_tokens", kCount, "512", "The longest answer that is scored"},
   {"optim.name", words("adamw"), "adamw", "PyTorch's AdamW"},
-  {"optim.lr", kNotNegative, "2e-4", "The peak learning rate. Unset where every trained weight is tuned: 2e-5 x sqrt(4,096 / width), if that is lower"},
+  {"optim.lr", kNotNegative, "2e-4", "The peak learning rate. Unset in a fine-tuning: it [follows from the model](training.md#what-follows-from-the-data)"},
   {"optim.weight_decay", kNotNegative, "0.01", "Decoupled; embeddings decay too"},
   {"do_layer_norm_weight_decay", kBool, "true", "So do norms and biases. Megatron dialect: false"},
   {"optim.betas", {.type = Type::kNumberPair, .minimum = 0, .maximum = 1, .open_maximum = true}, "[0.9,0.98]", "AdamW's decay rates"},

@@ -123,17 +123,33 @@ OptimizerSpec read_optimizer(Settings& settings) {
           .max_skipped_steps = settings.integer("trainer.max_skipped_steps")};
 }
 
+constexpr double kUsualWidth = 4096;
+
+// The rule joins the usual rate for a 7B model to the best one that benchmarks/defaults.py finds at a width
+// of 576. Alpha multiplies each update, and modules that train whole do not bear the rate of a small model's
+// adapter.
+double adapter_rate(const LoraSpec& lora, double width) {
+  constexpr double kUsualRate = 4e-4;
+  constexpr double kUsualAlpha = 16;
+  const double highest = lora.saved_modules.empty() ? 2e-3 : kUsualRate;
+  const double alpha = lora.rslora ? lora.alpha * std::sqrt(lora.rank) : lora.alpha;
+  return std::min(highest, kUsualRate * std::pow(kUsualWidth / width, 0.8)) *
+         std::min(1.0, kUsualAlpha / alpha);
+}
+
 // Adam moves every weight by about the rate, and weights are of the order of 1 / sqrt(width). So the usual
 // rate for a 7B model is scaled by that: unscaled, it leaves a small model all but untaught by a small file.
+double whole_model_rate(double width) {
+  return std::min(2e-4, 2e-5 * std::sqrt(kUsualWidth / width));
+}
+
 double read_peak_rate(const Settings& settings, const Job& job, bool knows_model) {
-  constexpr double kUsualRate = 2e-5;
-  constexpr double kUsualWidth = 4096;
   const double written = settings.number("model.optim.lr");
-  if (settings.has("model.optim.lr") || !knows_model || !wants_weights(settings) || job.lora) return written;
-  const double scaled =
-      kUsualRate * std::sqrt(kUsualWidth / static_cast<double>(job.model.architecture.hidden));
-  return std::min(written,
-                  std::max(scaled, settings.has(kMinimumRateKey) ? settings.number(kMinimumRateKey) : 0));
+  if (settings.has("model.optim.lr") || !knows_model || !wants_weights(settings)) return written;
+  const auto width = static_cast<double>(job.model.architecture.hidden);
+  const double lowest =
+      settings.has(kMinimumRateKey) ? std::min(written, settings.number(kMinimumRateKey)) : 0;
+  return std::max(lowest, job.lora ? adapter_rate(*job.lora, width) : whole_model_rate(width));
 }
 
 Schedule read_schedule(Settings& settings, const Job& job, bool knows_model) {
