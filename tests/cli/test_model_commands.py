@@ -176,7 +176,7 @@ def scripted(braise, tmp_path):
             {"event": "generated", "reason": "stop"}
         ]
         write_json_lines(tmp_path / "events", events)
-        engine = write_script(tmp_path / "engine", f"cat > '{tmp_path}/request'; cat '{tmp_path}/events'")
+        engine = write_script(tmp_path / "engine", f"head -n 1 > '{tmp_path}/request'; cat '{tmp_path}/events'")
         return ("generate", save_tiny_llama(tmp_path / "bare"), "--tokenizer", "bytes"), {
             **braise.env,
             "BRAISE_ENGINE": str(engine),

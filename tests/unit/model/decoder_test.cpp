@@ -33,7 +33,10 @@ TEST_P(DecoderOf, GreedyTokensAreThoseOfPassesWithoutACache) {
   const std::vector<Completion> completions =
       decoder.generate(prompts, {.sampling = {.temperature = 0}, .max_new_tokens = 20});
   for (size_t index = 0; index < prompts.size(); ++index) {
-    ASSERT_EQ(completions[index].ids.size(), 20U);
+    // A table of positions ends them: the last token that is drawn needs no position.
+    const Architecture& model = tiny.model.architecture();
+    const int64_t room = model.learned_positions ? model.max_positions + 1 - std::ssize(prompts[index].ids) : 20;
+    ASSERT_EQ(std::ssize(completions[index].ids), std::min<int64_t>(room, 20));
     for (const int32_t id : completions[index].ids) {
       EXPECT_EQ(id, decoder.logits(prompts[index])[-1].argmax().item<int32_t>());
       prompts[index].ids.push_back(id);

@@ -44,6 +44,7 @@ TEST(KeyTable, EveryKeyThatLooksLikeAPathHasARole) {
   int64_t paths = 0;
   for (const auto& [name, key, dialect] : table_rows()) {
     if (key->effect == Effect::kNone || key->domain.type == Type::kBool) continue;
+    if (name.ends_with("mlflow_logger_kwargs.prefix")) continue;  // Of the metrics' names.
     if (!std::regex_search(name, like_a_path) &&
         !std::regex_search(std::string(key->meaning), said_to_be_one))
       continue;
@@ -117,6 +118,9 @@ TEST_F(Recipe, NoKeyIsAcceptedAndIgnored) {
       "small.yaml model.vocab_size=2000 model.data.train_dir=null model.data.data_prefix=corpus",
       "small.yaml model.model_type=gpt2",
       "small.yaml model.fsdp=true",
+      ("small.yaml model.data.val_dir=val.txt trainer.val_check_interval=2 model.objective.reward={command:[sh]} "
+       "exp_manager.create_early_stopping_callback=true exp_manager.create_mlflow_logger=true "
+       "exp_manager.mlflow_logger_kwargs.tracking_uri=http://127.0.0.1:9"),
       "small.yaml model.sharding_strategy=no_shard",
       ("small.yaml ++model.bias_activation_fusion=false ++model.tokenizer.vocab_file=vocab.json "
        "++model.tokenizer.merge_file=train.txt"),
