@@ -8,7 +8,7 @@
 #include <array>
 
 #include "base/error.h"
-#include "formats/exports.h"
+#include "formats/exports/exports.h"
 #include "runs/run_folder.h"
 
 namespace braise {

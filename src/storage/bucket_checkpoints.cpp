@@ -8,7 +8,7 @@
 #include "base/folders.h"
 #include "base/hash.h"
 #include "base/terminal.h"
-#include "formats/exports.h"
+#include "formats/exports/exports.h"
 #include "formats/outcome.h"
 #include "formats/starting_point.h"
 #include "job/resume.h"

@@ -6,7 +6,8 @@
 #include "base/error.h"
 #include "base/hash.h"
 #include "base/terminal.h"
-#include "formats/exports.h"
+#include "formats/exports/exports.h"
+#include "formats/run_names.h"
 #include "runs/earlier_run.h"
 
 namespace braise {
@@ -39,6 +40,11 @@ bool may_replace(const Json& own_record, const std::string& name, const S3Object
          (!stamps.contains(name) || stamps[name] == stamp_of(object));
 }
 
+// A card that the user wrote or edited stays, and ours gives way.
+bool is_card(const fs::path& file) {
+  return file.filename() == kModelCard;
+}
+
 // No reader takes a folder for a model or an adapter until these are there.
 bool completes_an_export(const fs::path& file) {
   return file.filename() == "config.json" || file.filename() == "adapter_config.json";
@@ -69,7 +75,7 @@ void check_final_export(const BucketFolder& bucket, const BucketFolder::Listing&
            bucket.address());
   }
   for (const std::string& file : record.value("files", std::vector<std::string>())) {
-    if (!objects.contains(file) || may_replace(record, file, objects.at(file))) continue;
+    if (!objects.contains(file) || is_card(file) || may_replace(record, file, objects.at(file))) continue;
     refuse(
         "{} has changed since this run uploaded it, and the next export would replace it; move it, or name a "
         "new address in {}",
@@ -79,7 +85,7 @@ void check_final_export(const BucketFolder& bucket, const BucketFolder::Listing&
 
 void upload_export(const BucketFolder& bucket, const std::string& prefix, const fs::path& folder,
                    const Job& job) {
-  const std::vector<std::string> files = files_of_export(folder);
+  std::vector<std::string> files = files_of_export(folder);
   Hasher stamp;
   for (const std::string& file : files) {
     stamp.update_field(
@@ -94,7 +100,13 @@ void upload_export(const BucketFolder& bucket, const std::string& prefix, const 
 
   std::vector<std::string> in_the_way = stored.value("files", std::vector<std::string>());
   in_the_way.insert(in_the_way.end(), files.begin(), files.end());
-  std::erase_if(in_the_way, [&](const std::string& file) { return !objects.contains(file); });
+  const auto is_users_card = [&](const std::string& file) {
+    return is_card(file) && objects.contains(file) &&
+           !(is_ours && may_replace(stored, file, objects.at(file)));
+  };
+  std::erase_if(files, is_users_card);
+  std::erase_if(in_the_way,
+                [&](const std::string& file) { return !objects.contains(file) || is_users_card(file); });
   for (const std::string& file : in_the_way) {
     if (is_ours && may_replace(stored, file, objects.at(file))) continue;
     throw LastingFailure(

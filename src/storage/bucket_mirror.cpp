@@ -6,7 +6,7 @@
 
 #include "base/error.h"
 #include "base/terminal.h"
-#include "formats/exports.h"
+#include "formats/exports/exports.h"
 #include "runs/run_folder.h"
 #include "storage/bucket_checkpoints.h"
 #include "storage/bucket_exports.h"

@@ -9,7 +9,7 @@ import pytest
 from support.awkward import files_holding
 from support.clusters.servers import Namespace, need, wait_for
 from support.programs import BIN, read_metrics
-from support.tiny import ENDLESS, RUN, recipe_text, write_tiny
+from support.tiny import ENDLESS, MODEL, RUN, recipe_text, write_tiny
 
 KEYS = "exp_manager.mlflow_logger_kwargs"
 SERVER = "http://127.0.0.1:5000"
@@ -68,8 +68,9 @@ def mlflow():
 
 @pytest.fixture(autouse=True)
 def recipe(tmp_path):
-    trainer = {"max_steps": 6, "log_every_n_steps": 1, "val_check_interval": 3}
-    write_tiny(tmp_path, recipe_text(trainer, lr_decay_iters=9), "one two three four " * 400)
+    trainer = {"max_steps": 6, "log_every_n_steps": 1, "val_check_interval": 3, "limit_val_batches": 1}
+    data = MODEL["data"] | {"val_dir": "text.txt"}
+    write_tiny(tmp_path, recipe_text(trainer, lr_decay_iters=9, data=data), "one two three four " * 400)
 
 
 def tracked(experiment, address=SERVER):

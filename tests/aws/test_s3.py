@@ -116,6 +116,7 @@ def test_a_new_host_resumes_from_the_bucket_alone(site):
 
 def test_a_new_host_ships_the_best_step_of_an_earlier_one(site):
     best = (f"{SAVES}.monitor=val_loss", f"{SAVES}.mode=max", "trainer.val_check_interval=1")
+    best += (f"model.data.val_dir={site.address}/data", "trainer.limit_val_batches=2")
     site.host("first")(*site.words, *best, "trainer.max_steps=4")
     second = site.host("second")
     assert second.json(*site.words, *best)["outcome"]["step"] < 4

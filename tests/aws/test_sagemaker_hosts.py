@@ -77,7 +77,8 @@ def test_two_hosts_train_through_a_stop_a_resume_and_an_export(braise, submit):
     first, second = final.hosts
     assert metrics(first / "output/data") == metrics(unbroken)
     for file in (unbroken / "model").glob("[!.]*"):
-        assert (first / "model" / file.name).read_bytes() == file.read_bytes()
+        # The card names the data's folder, which on SageMaker is the channel's.
+        assert (first / "model" / file.name).read_bytes() == file.read_bytes().replace(b"`data`", b"`train`")
     assert list(first.glob("output/tensorboard/events.out.tfevents.*")) and not list(second.glob("model/*"))
     assert not (first / "output/failure").exists()
 

@@ -176,7 +176,9 @@ def scripted(braise, tmp_path):
             {"event": "generated", "reason": "stop"}
         ]
         write_json_lines(tmp_path / "events", events)
-        engine = write_script(tmp_path / "engine", f"head -n 1 > '{tmp_path}/request'; cat '{tmp_path}/events'")
+        engine = write_script(
+            tmp_path / "engine", f"head -n 1 > '{tmp_path}/request'; cat '{tmp_path}/events'"
+        )
         return ("generate", save_tiny_llama(tmp_path / "bare"), "--tokenizer", "bytes"), {
             **braise.env,
             "BRAISE_ENGINE": str(engine),
@@ -197,6 +199,9 @@ def test_sampling_options_reach_the_engine(braise, scripted, tmp_path):
         "top_p": 0.25,
         "seed": 9,
         "stop_ids": [257],
+        "samples": 1,
+        "batch_size": 0,
+        "record": 0,
         "images": [],
     }
     assert "no chat template" in braise.refuses(*words, "--chat", env=env)

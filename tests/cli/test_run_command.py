@@ -46,6 +46,7 @@ def test_the_summary_and_a_second_launch(braise, finished, run_dir):
         "max_steps": 3,
         "loss": last["loss"],
         "val_loss": None,
+        "outcome": finished["outcome"] | {"step": 3, "last_step": 3, "baseline": None, "figures": None},
         "tokens": last["tokens"],
         "run_dir": str(run_dir),
         "model": str(run_dir / "model"),

@@ -114,7 +114,9 @@ def test_runs_whose_steps_differ_in_size_are_compared_by_tokens_too(braise, rati
     assert "a" in page.texts
     assert ("Loss by tokens" in page.texts) == (ratio == 2)
     if ratio == 2:
-        assert page.curve(2)[1::2] == page.curve(3)[:4]
+        # Each chart is there twice, on a linear and on a log scale.
+        assert page.curve(4)[1::2] == page.curve(5)[:4]
+        assert page.curve(6)[1::2] == page.curve(7)[:4] != page.curve(5)[:4]
 
 
 def test_only_a_report_is_replaced(braise):

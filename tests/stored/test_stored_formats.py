@@ -108,6 +108,13 @@ def test_a_stored_record_of_attempts_is_continued(braise):
     assert (new["first_step"], new["last_step"]) == (3, 4)
 
 
+def test_a_stored_outcome_is_reported(braise):
+    shutil.copytree(HERE / "version-1", braise.folder, symlinks=True, dirs_exist_ok=True)
+    record = Path(shutil.copy(HERE / "version-1-records/outcome.json", braise.folder / "results/full"))
+    (run,) = braise.json("report", "full")["runs"]
+    assert {"version": 1} | run["outcome"] == json.loads(record.read_text())
+
+
 def test_a_stored_submission_runs_on_a_node(braise):
     submission = json.loads((HERE / "version-1-records/submission.json").read_text())
     # It starts a new run, which would otherwise take today's defaults.

@@ -70,7 +70,7 @@ Conversation::Conversation(const Respondent& model, const AnswerSettings& settin
 
 Answer Conversation::ask(const Question& question, const std::function<void(const std::string&)>& on_text) {
   Json request = settings_.request(*model_.tokenizer);
-  request.update({{"ids", question.encoded.ids}, {"record", turn_++}});
+  request.update({{"ids", question.encoded.ids}, {"record", turn_++}, {"images", Json::array()}});
   const ScratchFolder images;
   for (const std::string& bytes : question.images) {
     const fs::path file = images.path() / std::to_string(request["images"].size());

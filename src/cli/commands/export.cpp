@@ -8,8 +8,8 @@
 #include "cli/model_options.h"
 #include "data/prepare.h"
 #include "data/vocabulary/job_tokenizer.h"
-#include "formats/exports.h"
-#include "formats/model_card.h"
+#include "formats/exports/exports.h"
+#include "formats/exports/model_card.h"
 #include "gguf/gguf_export.h"
 
 namespace braise {

@@ -6,9 +6,9 @@
 #include "engine/model/file_layout.h"
 #include "formats/adapter_folder.h"
 #include "formats/events.h"
-#include "formats/exports.h"
+#include "formats/exports/exports.h"
+#include "formats/exports/model_card.h"
 #include "formats/image_settings.h"
-#include "formats/model_card.h"
 #include "formats/safetensors.h"
 
 namespace braise {

@@ -1,5 +1,5 @@
 // Lists an export's base, data, settings and figures as Markdown.
-#include "formats/model_card.h"
+#include "formats/exports/model_card.h"
 
 #include <fmt/ranges.h>
 

@@ -1,9 +1,11 @@
 // A record holds a hash of each small file, and the size and time of each large one.
-#include "formats/exports.h"
+#include "formats/exports/exports.h"
 
 #include "base/error.h"
+#include "base/folders.h"
 #include "base/hash.h"
 #include "base/json.h"
+#include "formats/run_names.h"
 
 namespace braise {
 namespace {
@@ -69,7 +71,17 @@ OwnFiles own_export_files(const fs::path& folder, const std::string& owner) {
 std::optional<fs::path> replace_export(const fs::path& folder, const std::string& owner,
                                        AtomicDirectory& next) {
   OwnFiles own = own_export_files(folder, owner);
-  if (own.unchanged.empty() && holds_a_model(folder)) own.changed = list_files(folder);
+  if (own.unchanged.empty() && holds_a_model(folder)) {
+    own.changed = list_files(folder);
+    return replace_own_files(folder, own, next);
+  }
+  // A card that the user wrote or edited stays, and ours gives way.
+  for (const fs::path& file : list_files(next.staging())) {
+    if (file.filename() != kModelCard || own.unchanged.contains(file) || !is_present(folder / file)) continue;
+    own.changed.erase(file);
+    fs::remove(next.staging() / file);
+    write_export_record(next.staging(), owner);
+  }
   return replace_own_files(folder, own, next);
 }
 
