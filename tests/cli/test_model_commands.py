@@ -177,7 +177,7 @@ def scripted(braise, tmp_path):
         ]
         write_json_lines(tmp_path / "events", events)
         engine = write_script(
-            tmp_path / "engine", f"head -n 1 > '{tmp_path}/request'; cat '{tmp_path}/events'"
+            tmp_path / "engine", f"head -n 1 > '{tmp_path}/request'; cat '{tmp_path}/events' -"
         )
         return ("generate", save_tiny_llama(tmp_path / "bare"), "--tokenizer", "bytes"), {
             **braise.env,
