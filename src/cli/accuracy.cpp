@@ -53,9 +53,10 @@ fs::path answers_path(const Invocation& invocation) {
 
 // One model, and what it answers.
 struct Contestant {
-  Contestant(SavedModel saved_model, Respondent respondent, const Invocation& invocation,
-             const RewardSpec& reward)
-      : saved(std::move(saved_model)),
+  Contestant(std::string given_name, SavedModel saved_model, Respondent respondent,
+             const Invocation& invocation, const RewardSpec& reward)
+      : name(std::move(given_name)),
+        saved(std::move(saved_model)),
         model(std::move(respondent)),
         questions(questions_of(invocation, model, reward.preset == "choice")) {
     if (questions.empty())
@@ -71,6 +72,7 @@ struct Contestant {
     run_answering(model, *answering, scorer.get());
   }
 
+  std::string name;  // As the user wrote it.
   SavedModel saved;
   Respondent model;
   std::vector<Question> questions;
@@ -97,6 +99,7 @@ void write_answers(const fs::path& path, const std::deque<Contestant>& contestan
                           {"reward", Json(answers[index].reward)},
                           {"reason", answers[index].reason},
                           {"source", question.where},
+                          {"model", contestant.name},
                           {"weights", contestant.saved.weights.string()}}) +
                "\n";
     }
@@ -119,7 +122,7 @@ Json add_figures(const Contestant& contestant, const std::string& label, std::st
 }
 
 Json compare_contestants(const Contestant& first, const Contestant& second, std::string& text) {
-  Json fields = add_figures(second, "  for " + display_path(second.saved.weights), text);
+  Json fields = add_figures(second, "  for " + second.name, text);
   const std::vector<double> own = first.answering.value().rewards();
   const std::vector<double> other = second.answering.value().rewards();
   int64_t better = 0;
@@ -150,7 +153,8 @@ Accuracy measure_accuracy(const SavedModel& model, const Invocation& invocation)
     refuse("--samples would all be the same; add --temperature");
   const fs::path path = answers_path(invocation);
   std::deque<Contestant> contestants;
-  contestants.emplace_back(model, respondent_of(model, invocation), invocation, reward);
+  contestants.emplace_back(invocation.words.front(), model, respondent_of(model, invocation), invocation,
+                           reward);
   if (invocation.has("--compare")) {
     const SavedModel other = other_model(invocation.required("--compare"), invocation);
     Respondent respondent = respondent_of(other, invocation);
@@ -158,7 +162,8 @@ Accuracy measure_accuracy(const SavedModel& model, const Invocation& invocation)
     const Job& first = contestants.front().model.job;
     respondent.job.seed = first.seed;
     respondent.job.data = first.data;
-    const Contestant& second = contestants.emplace_back(other, std::move(respondent), invocation, reward);
+    const Contestant& second = contestants.emplace_back(invocation.required("--compare"), other,
+                                                        std::move(respondent), invocation, reward);
     if (!std::ranges::equal(contestants.front().questions, second.questions, {}, &Question::where,
                             &Question::where))
       refuse("the two models cannot read the same held-out records; name a file with --data PATH");
@@ -183,9 +188,8 @@ Accuracy measure_accuracy(const SavedModel& model, const Invocation& invocation)
   write_answers(path, contestants);
   folders.keep();
   Accuracy accuracy;
-  accuracy.fields =
-      add_figures(contestants.front(), contestants.size() > 1 ? "  for " + display_path(model.weights) : "",
-                  accuracy.text);
+  accuracy.fields = add_figures(
+      contestants.front(), contestants.size() > 1 ? "  for " + contestants.front().name : "", accuracy.text);
   if (contestants.size() > 1)
     accuracy.fields["compared"] = compare_contestants(contestants.front(), contestants.back(), accuracy.text);
   accuracy.fields["answers"] = path.string();

@@ -122,8 +122,10 @@ void run_answering(const Respondent& model, Answering& answering, Scorer* scorer
                                    .more_input = [&] { return answering.next_request(); },
                                    .on_event = [&](const Json& event) { answering.on_event(event); }});
   while (!answering.is_done()) {
-    show_status(fmt::format("Answered {} of {}", format_count(answering.answered()),
-                            format_count(std::ssize(answering.answers()))));
+    const std::string total = format_count(std::ssize(answering.answers()));
+    show_status(answering.answered() == 0
+                    ? fmt::format("Working on {}", count_of(std::ssize(answering.answers()), "answer"))
+                    : fmt::format("Answered {} of {}", format_count(answering.answered()), total));
     engine.watch(kBetweenLooks);
     if (scorer != nullptr) scorer->wait(kBetweenLooks / 4, /*all_submitted=*/false);
   }

@@ -141,6 +141,8 @@ def test_files_of_prompts(braise, llama, name, text):
     found = braise.json("generate", "base", "--data", name, *GREEDY)
     chats = [{"messages": [{"role": "user", "content": prompt}]} for prompt in ("abc", "de, f")]
     assert [answer["prompt_ids"] for answer in found] == [prompt_ids(llama, chat) for chat in chats]
+    assert [answer["prompt"] for answer in found] == ["abc", "de, f"]
+    assert "--- record 2: de, f\n" in braise("generate", "base", "--data", name, *GREEDY).stdout
 
 
 def test_a_bad_record_is_refused_before_the_engine_starts(braise, llama):

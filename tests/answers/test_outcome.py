@@ -88,7 +88,14 @@ def test_the_best_step_is_shipped(braise, llama, new_run):
     for folder in (run.folder / "model", braise.folder / "again"):
         card = ModelCard.load(folder / "README.md")
         assert card.data.library_name == "transformers"
-        for part in ("`base`", "`train.jsonl`", "0.005", f"{untuned:.4f} | {losses[best]:.4f}", "best of 40"):
+        for part in (
+            "`base`",
+            "`train.jsonl` (6 rows)",
+            "(3 rows)",
+            "0.005",
+            f"{untuned:.4f} | {losses[best]:.4f}",
+            "best of 40",
+        ):
             assert part in card.text
         assert str(braise.folder) not in card.content
 

@@ -53,6 +53,7 @@ def test_two_models_are_scored_on_the_same_records(braise, tmp_path, llama):
     lines = written(result)
     assert [line["completion"] for line in lines] == own + other
     assert [line["reward"] for line in lines] == [1] * 6 + [0] * 10 + [1, 1, 0, 0]
+    assert [line["model"] for line in lines] == ["base"] * 10 + ["other"] * 10
     assert (lines[3]["prompt"], lines[3]["reference"]) == (PROMPTS[3], right[3])
     assert result["cut_off"] == sum(line["reason"] == "length" for line in lines[:10]) > 0
 

@@ -9,6 +9,7 @@
 #include "base/strings.h"
 #include "base/terminal.h"
 #include "cli/answer_options.h"
+#include "text/unicode.h"
 
 namespace braise {
 namespace {
@@ -38,10 +39,21 @@ std::vector<std::string> images_of(const Invocation& invocation) {
 Json answer_json(const Question& question, const Answer& answer, const SavedModel& saved) {
   return {{"text", answer.text},
           {"reason", answer.reason},
+          {"prompt", question.prompt},
           {"chat", question.encoded.chat},
           {"prompt_ids", question.encoded.ids},
           {"ids", answer.ids},
           {"weights", saved.weights.string()}};
+}
+
+// The start of the prompt or of a chat's last message, as one line.
+std::string gist_of(const Question& question) {
+  constexpr size_t kLongest = 80;
+  const Json& last = question.prompt.is_array() ? question.prompt.back().at("content") : question.prompt;
+  const std::string whole = last.is_string() ? last.get<std::string>() : json_text(last);
+  std::string start = whole.substr(0, std::min(kLongest, whole.find('\n')));
+  const std::string gist = take_whole_characters(start, /*is_end=*/false);
+  return gist.size() < whole.size() ? gist + "..." : gist;
 }
 
 // Plain text is printed as soon as all before it has been, so an interrupted run keeps what it has.
@@ -58,7 +70,8 @@ void answer_all(const Invocation& invocation, const SavedModel& saved, const Res
               invocation.has("--data") ? fmt::format(" record {}", printed / samples + 1) : "";
           const std::string sample = samples > 1 ? fmt::format(" sample {}", printed % samples + 1) : "";
           clear_status();
-          print_result(fmt::format("---{}{}\n{}\n", record, sample, answers[printed].text));
+          const std::string asked = record.empty() ? "" : ": " + gist_of(questions[printed / samples]);
+          print_result(fmt::format("---{}{}{}\n{}\n", record, sample, asked, answers[printed].text));
         }
       });
   run_answering(model, answering);

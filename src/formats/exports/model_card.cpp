@@ -5,8 +5,10 @@
 
 #include <algorithm>
 
+#include "base/error.h"
 #include "base/strings.h"
 #include "base/terminal.h"
+#include "formats/tokens/token_shards.h"
 
 namespace braise {
 namespace {
@@ -36,6 +38,12 @@ std::string file_names_of(const std::vector<std::string>& paths) {
   return fmt::format("{}", fmt::join(names, ", "));
 }
 
+// A figure from one row deserves less trust than one from a thousand. The cache may be gone by now.
+std::string size_of(const std::string& shards) {
+  const std::optional<int64_t> rows = unless_refused([&] { return TokenShards(shards).rows(); });
+  return rows ? fmt::format(" ({})", count_of(*rows, "row")) : "";
+}
+
 std::string describe_method(const Job& job) {
   if (!job.lora) return job.model.weights_dir.empty() ? "Pre-training" : "Full fine-tuning";
   const LoraSpec& lora = *job.lora;
@@ -48,14 +56,14 @@ std::string training_table(const Job& job, const Outcome& outcome) {
   std::vector<std::string> train = data.train;
   for (const WeightedCorpus& corpus : data.corpora.value_or(CorporaSpec()).train)
     train.push_back(corpus.prefix);
-  const std::string validation = !data.validation.empty() ? file_names_of(data.validation)
-                                 : data.held_out_share > 0
-                                     ? fmt::format("{:g}% of those, held out", 100 * data.held_out_share)
-                                     : "none";
+  const std::string validation =
+      !data.validation.empty()  ? file_names_of(data.validation)
+      : data.held_out_share > 0 ? fmt::format("about {:g}% of those, held out", 100 * data.held_out_share)
+                                : "none";
   const std::pair<const char*, std::string> rows[] = {
       {"Method", describe_method(job)},
-      {"Training data", data.synthetic ? "random ids" : file_names_of(train)},
-      {"Validation data", validation},
+      {"Training data", data.synthetic ? "random ids" : file_names_of(train) + size_of(data.train_shards)},
+      {"Validation data", validation + size_of(data.validation_shards)},
       {"Step", outcome.chosen_by == Monitor::kStep
                    ? format_count(outcome.step)
                    : fmt::format("{}, the best of {} by {}", outcome.step, outcome.last_step,

@@ -35,7 +35,8 @@ TEST_P(DecoderOf, GreedyTokensAreThoseOfPassesWithoutACache) {
   for (size_t index = 0; index < prompts.size(); ++index) {
     // A table of positions ends them: the last token that is drawn needs no position.
     const Architecture& model = tiny.model.architecture();
-    const int64_t room = model.learned_positions ? model.max_positions + 1 - std::ssize(prompts[index].ids) : 20;
+    const int64_t room =
+        model.learned_positions ? model.max_positions + 1 - std::ssize(prompts[index].ids) : 20;
     ASSERT_EQ(std::ssize(completions[index].ids), std::min<int64_t>(room, 20));
     for (const int32_t id : completions[index].ids) {
       EXPECT_EQ(id, decoder.logits(prompts[index])[-1].argmax().item<int32_t>());

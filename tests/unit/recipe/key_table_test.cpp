@@ -118,7 +118,8 @@ TEST_F(Recipe, NoKeyIsAcceptedAndIgnored) {
       "small.yaml model.vocab_size=2000 model.data.train_dir=null model.data.data_prefix=corpus",
       "small.yaml model.model_type=gpt2",
       "small.yaml model.fsdp=true",
-      ("small.yaml model.data.val_dir=val.txt trainer.val_check_interval=2 model.objective.reward={command:[sh]} "
+      ("small.yaml model.data.val_dir=val.txt trainer.val_check_interval=2 "
+       "model.objective.reward={command:[sh]} "
        "exp_manager.create_early_stopping_callback=true exp_manager.create_mlflow_logger=true "
        "exp_manager.mlflow_logger_kwargs.tracking_uri=http://127.0.0.1:9"),
       "small.yaml model.sharding_strategy=no_shard",
