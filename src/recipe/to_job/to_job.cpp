@@ -125,7 +125,7 @@ OptimizerSpec read_optimizer(Settings& settings) {
 
 constexpr double kUsualWidth = 4096;
 
-// The rule joins the usual rate for a 7B model to the best one that benchmarks/defaults.py finds at a width
+// The rule joins the usual rate for a 7B model to one that benchmarks/defaults.py finds good at a width
 // of 576. Alpha multiplies each update, and modules that train whole do not bear the rate of a small model's
 // adapter.
 double adapter_rate(const LoraSpec& lora, double width) {
