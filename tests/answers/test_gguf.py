@@ -19,7 +19,6 @@ from support.runs import POLICY, tuning
 from support.text import REAL_TOKENIZERS, SMOLLM2, real_tokenizer
 from support.vision import save_tiny_mllama
 from tokenizers import Tokenizer
-from transformers import AutoTokenizer
 
 CONTEXT = 64
 # q8_0 packs 32 values. Weights this large make the perplexity depend on every one of them.
@@ -156,7 +155,8 @@ def test_real_tokenizers_give_the_same_ids(braise, tmp_path, name):
 )
 def test_released_models(braise, name):
     folder = snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-    ids = AutoTokenizer.from_pretrained(folder)(TEXTS[-1]).input_ids
+    # AutoTokenizer splits SmolLM2's spaces before a digit otherwise than the model's own file says.
+    ids = Tokenizer.from_file(f"{folder}/tokenizer.json").encode(TEXTS[-1]).ids
     file = export(braise, folder, "f16")
     assert their_ids(file, TEXTS[-1]) == ids
     assert their_perplexity(file, TEXTS[-1]) == pytest.approx(our_perplexity(braise, folder, ids), rel=0.01)
