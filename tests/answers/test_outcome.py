@@ -127,6 +127,11 @@ def test_without_a_monitor_the_last_step_is_shipped(braise, llama, new_run):
     assert answers == held_out_answers(run.folder / "model", llama)
 
 
+def test_a_ranking_that_would_ship_the_worst_step_is_refused(new_run):
+    run = new_run("worst", f"{POLICY}.monitor=val_loss", f"{POLICY}.mode=max")
+    assert "set it to min" in run.train(status=2).result.stderr
+
+
 def test_early_stopping(new_run):
     run = new_run("early", "exp_manager.create_early_stopping_callback=true", f"{EARLY}.patience=2")
     outcome = outcome_of(run)

@@ -115,8 +115,9 @@ def test_a_new_host_resumes_from_the_bucket_alone(site):
 
 
 def test_a_new_host_ships_the_best_step_of_an_earlier_one(site):
-    best = (f"{SAVES}.monitor=val_loss", f"{SAVES}.mode=max", "trainer.val_check_interval=1")
-    best += (f"model.data.val_dir={site.address}/data", "trainer.limit_val_batches=2")
+    site.put("held/text.txt", "Ж".encode() * 200)  # Training makes these bytes ever less likely.
+    best = (f"{SAVES}.monitor=val_loss", "trainer.val_check_interval=1")
+    best += (f"model.data.val_dir={site.address}/held", "trainer.limit_val_batches=2")
     site.host("first")(*site.words, *best, "trainer.max_steps=4")
     second = site.host("second")
     assert second.json(*site.words, *best)["outcome"]["step"] < 4

@@ -131,10 +131,12 @@ void read_ranking(Settings& settings, const ValidationSpec& validation, Checkpoi
   if (!settings.has(mode_key) || (settings.text(mode_key) == "max") == checkpoint.highest_is_best) return;
   // A mode that was written for the default monitor does not turn another one upside down.
   if (!settings.has(kMonitorKey) && monitor != Monitor::kStep) return;
-  checkpoint.highest_is_best = !checkpoint.highest_is_best;
-  if (monitor == Monitor::kStep) return;
-  settings.warn(mode_key, "is {}, so the checkpoints with the worst {} are kept; set it to {}",
-                settings.text(mode_key), name, checkpoint.highest_is_best ? "min" : "max");
+  if (monitor == Monitor::kStep) {
+    checkpoint.highest_is_best = false;
+    return;
+  }
+  settings.reject(mode_key, "is {}, which would keep the steps with the worst {}; set it to {}",
+                  settings.text(mode_key), name, checkpoint.highest_is_best ? "max" : "min");
 }
 
 }  // namespace braise
