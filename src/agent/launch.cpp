@@ -54,10 +54,11 @@ std::string how_to_continue(const Job& job) {
 
 std::string describe_layout(const Job& job) {
   const ParallelSpec& layout = job.parallel;
-  return fmt::format(
-      "{} ranks: data {} x pipeline {} x context {} x tensor {}, shard degree {}{}; {} rows a step",
-      layout.world(), layout.data(), layout.pipeline, layout.context, layout.tensor, layout.shard_degree,
-      layout.expert > 1 ? fmt::format(", expert degree {}", layout.expert) : "", job.batch.global_rows);
+  return fmt::format("{} ranks: data {} x pipeline {} x context {} x tensor {}, shard degree {}{}; {} a step",
+                     layout.world(), layout.data(), layout.pipeline, layout.context, layout.tensor,
+                     layout.shard_degree,
+                     layout.expert > 1 ? fmt::format(", expert degree {}", layout.expert) : "",
+                     count_of(job.batch.global_rows, job.objective.row_noun()));
 }
 
 // Changes the layout to the nodes that the scheduler gave. The global batch stays, so the training does too.
@@ -205,7 +206,7 @@ class Training {
     if (cache_leader == nodes_.rank()) own = {{"rows", *rows_}, {"step", preparation_->start().step}};
     // The parts that hold the cache's paths come from its leader. Every other choice is node 0's, and
     // travels as a JSON patch, so that a new kind of choice cannot be left behind.
-    constexpr std::array kCachedParts = {"model", "lora", "data"};
+    constexpr std::array kCachedParts = {"model", "lora", "guide", "data"};
     if (!own.is_null()) {
       Json chosen = job_to_json(job_);
       for (const char* part : kCachedParts) own[part] = std::exchange(chosen[part], launched_job_[part]);
@@ -252,8 +253,9 @@ class Training {
       if (examiner_) examiner_->on_event(event);
       for (const auto& sink : sinks_) sink->on_event(event);
     };
-    if (!examiner_ || !examiner_->has_prompts()) return program;
-    program.process.environment["BRAISE_AGENT_HAS_PROMPTS"] = "1";
+    if (!examiner_ || !(examiner_->has_prompts() || job_.objective.grpo)) return program;
+    if (examiner_->has_prompts()) program.process.environment["BRAISE_AGENT_HAS_PROMPTS"] = "1";
+    program.process.environment["BRAISE_AGENT_SCORES"] = "1";
     program.process.takes_more_input = true;
     program.more_input = [&examiner = *examiner_] { return examiner.more_input(); };
     program.before_attempt = [&examiner = *examiner_] { examiner.reset(); };
@@ -309,7 +311,8 @@ void check_launch(Launch launch) {
   Preparation preparation(launch);
   preparation.check_all(/*begun=*/false);
   preparation.prepare_rows(/*quietly=*/false);
-  if (launch.job.validation.reward) const Examiner checks_the_records(launch.job, {});
+  if (launch.job.validation.reward || launch.job.objective.grpo)
+    const Examiner checks_the_records(launch.job, {});
   preparation.changes().keep();
 }
 

@@ -37,10 +37,15 @@ std::string describe_tokens(const std::map<int32_t, std::string>& tokens) {
 
 std::string describe_steps(Job job, int64_t rows) {
   settle_step_counts(job, rows);
+  const ObjectiveSpec& objective = job.objective;
   const double epochs = static_cast<double>(job.max_steps) * static_cast<double>(job.batch.global_rows) /
-                        static_cast<double>(rows);
+                        static_cast<double>(rows * objective.steps_per_batch());
+  std::string batch = count_of(job.batch.global_rows, objective.row_noun());
+  if (objective.grpo) batch += fmt::format(" x {} answers", objective.grpo->samples);
+  if (objective.steps_per_batch() > 1)
+    batch += fmt::format(", {} on each such batch", objective.steps_per_batch());
   return fmt::format("Takes {} of {} ({:.3g} epochs), {} of them to warm up", count_of(job.max_steps, "step"),
-                     count_of(job.batch.global_rows, "row"), epochs, format_count(job.schedule.warmup_steps));
+                     batch, epochs, format_count(job.schedule.warmup_steps));
 }
 
 // What shows only once the rows are counted, and epochs have become steps.
@@ -120,6 +125,13 @@ void Preparation::follow(const std::optional<Job>& continued) {
     check_model_weights(job.model.weights_dir, stored_architecture(job.model));
   if (job.lora && !job.lora->initial_adapter.empty()) check_adapter(*job.lora, job.model);
   if (!continued) check_tokenizer_belongs(job);
+  if (job.guide) {
+    ModelSpec& guide = job.guide->model;
+    guide.weights_dir = weights_behind_link(
+        guide.weights_dir, continued && continued->guide ? continued->guide->model.weights_fingerprint : "");
+    check_model_weights(guide.weights_dir, guide.architecture);
+    if (!continued) check_guide_reads_alike(job);
+  }
   fingerprint_starting_weights(job);
 }
 

@@ -201,7 +201,7 @@ void Supervisor::on_line(const Notice& notice) {
     state.busy_seconds = event.value("busy_seconds", 0.0);
     return;
   }
-  if (kind != "answer") rank.write_log(notice.line);
+  if (kind != "answer" && kind != "sampling" && kind != "sampled") rank.write_log(notice.line);
   if (!supervision_.is_engine && is_output) {
     print_result(notice.line + "\n");
   } else if (kind.is_null()) {

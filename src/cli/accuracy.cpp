@@ -15,13 +15,17 @@ namespace {
 
 constexpr std::string_view kFirstAnswerField = R"({"record_number":)";
 
-// Anything but a preset is a line for the shell.
+// Anything but a preset, an address or a Lambda is a line for the shell.
 RewardSpec reward_of(const Invocation& invocation) {
   const std::string given = invocation.required("--reward");
   RewardSpec reward;
   reward.timeout_seconds = invocation.number("--reward-timeout", reward.timeout_seconds, 0);
   if (std::ranges::count(kRewardPresets, given) > 0) {
-    reward.preset = given;
+    reward.parts = {{.preset = given}};
+    return reward;
+  }
+  if (given.starts_with("http://") || given.starts_with("https://") || is_lambda_arn(given)) {
+    reward.parts = {is_lambda_arn(given) ? RewardPart{.lambda_arn = given} : RewardPart{.url = given}};
     return reward;
   }
   const bool is_one_word = given.find_first_of(" \t;|&<>$(") == std::string::npos;
@@ -33,7 +37,7 @@ RewardSpec reward_of(const Invocation& invocation) {
            : nearest.empty() ? ""
                              : fmt::format(". Did you mean {}?", nearest));
   }
-  reward.command = {"/bin/sh", "-c", given};
+  reward.parts = {{.command = {"/bin/sh", "-c", given}}};
   return reward;
 }
 
@@ -58,7 +62,7 @@ struct Contestant {
       : name(std::move(given_name)),
         saved(std::move(saved_model)),
         model(std::move(respondent)),
-        questions(questions_of(invocation, model, reward.preset == "choice")) {
+        questions(questions_of(invocation, model, reward.is_by_choice())) {
     if (questions.empty())
       refuse("{} held out no chats or pairs; name some with --data PATH", display_path(saved.folder));
     check_can_score(reward, questions);
@@ -67,7 +71,7 @@ struct Contestant {
   void answer(const RewardSpec& reward, const AnswerSettings& settings) {
     const std::unique_ptr<Scorer> scorer = make_scorer(reward, {});
     answering.emplace(questions, *model.tokenizer, settings, [&](const Question& question, Answer& given) {
-      scorer->submit(question, given.text, [&given](double value) { given.reward = value; });
+      scorer->submit(question, given.text, {[&given](double value) { given.reward = value; }});
     });
     run_answering(model, *answering, scorer.get());
   }

@@ -48,7 +48,7 @@ void warn_of_idle_gpus(const Workload& workload) {
 
 // Ranks without a row compute on padding, so that the run trains the same.
 void warn_of_ranks_without_rows(const Job& job) {
-  const int64_t rows = job.batch.global_rows;
+  const int64_t rows = job.objective.grpo ? step_documents(job) : job.batch.global_rows;
   const int64_t ranks = job.parallel.data();
   if (rows >= ranks) return;
   print_warning(

@@ -10,6 +10,7 @@
 #include "data/prepare.h"
 #include "data/readers/sources.h"
 #include "data/readers/text_stream.h"
+#include "data/vocabulary/job_tokenizer.h"
 #include "hydra/yaml.h"
 #include "plan/miniature.h"
 
@@ -27,15 +28,19 @@ std::string obstacle_to_data(const LoadedRecipe& loaded) {
   return loaded.job.buckets.inputs.empty() ? "" : "its inputs are in S3";
 }
 
-// Pairs for a model that is tuned, text for one that starts from nothing.
-fs::path write_sample_records(const fs::path& folder, bool as_pairs) {
+// Pairs for a model that is tuned, and text for one that starts from nothing, unless the objective needs
+// more.
+fs::path write_sample_records(const fs::path& folder, RowKind rows, bool tuned) {
   std::string lines;
   for (int64_t number = 0; number < kRecordsRead; ++number) {
     const std::string question = fmt::format("What is {} times 7?", number);
     const std::string answer = fmt::format(" It is {}.", 7 * number);
-    lines += json_text(as_pairs ? Json{{"prompt", question}, {"completion", answer}}
-                                : Json{{"text", question + answer}}) +
-             "\n";
+    lines +=
+        json_text(rows == RowKind::kPair
+                      ? Json{{"prompt", question}, {"chosen", answer}, {"rejected", " No idea."}}
+                  : tuned || rows == RowKind::kPrompt ? Json{{"prompt", question}, {"completion", answer}}
+                                                      : Json{{"text", question + answer}}) +
+        "\n";
   }
   write_file(folder / "sample.jsonl", lines);
   return folder / "sample.jsonl";
@@ -81,7 +86,7 @@ std::string choose_data(Job& job, bool own_data, bool tuned, const fs::path& fol
           .synthetic = synthetic};
   job.model.config = Json::object();
   if (synthetic) return "data: random ids";
-  data.train = {write_sample_records(folder, tuned)};
+  data.train = {write_sample_records(folder, job.objective.rows(), tuned)};
   data.held_out_share = 0.1;
   job.validation.share = 1;
   return "data: made-up records and the byte tokenizer";
@@ -104,13 +109,22 @@ Miniature make_miniature(const LoadedRecipe& loaded, bool own_data, const fs::pa
   }
 }
 
-void keep_inside(Job& job, const fs::path& folder) {
+void keep_inside(Job& job, bool own_data, const fs::path& folder) {
   job.submission.clear();
   job.buckets = {};
   job.recovery.max_restarts = 0;
   // A miniature's answers mean nothing, and a reward command may cost money.
   job.validation.reward.reset();
   job.validation.early_stop.reset();
+  if (auto& grpo = job.objective.grpo) {
+    // A preset stays, to check that it can score the records.
+    std::erase_if(grpo->reward.parts,
+                  [&](const RewardPart& part) { return part.preset.empty() || !own_data; });
+    grpo->reward.parts.push_back({.preset = kStandInReward});
+    job.validation.reward = grpo->reward;
+    job.validation.max_new_tokens = grpo->max_new_tokens;
+    job.validation.max_answers = grpo->samples;
+  }
   job.checkpoint = {
       .dir = folder / "run/checkpoints", .every_steps = 1, .in_background = job.checkpoint.in_background};
   job.output = {
@@ -121,14 +135,13 @@ void keep_inside(Job& job, const fs::path& folder) {
   if (job.lora) job.lora->initial_adapter.clear();
 }
 
-// A Hugging Face folder of random weights, in place of the model that the recipe starts from.
-fs::path write_starting_model(const Job& job, const fs::path& folder) {
-  Job base{.seed = job.seed + 1, .model = job.model, .compute = {.accelerator = Accelerator::kCpu}};
+// A Hugging Face folder of random weights, in place of one that the recipe names.
+fs::path write_random_model(const Job& job, ModelSpec model, uint64_t seed, const fs::path& folder) {
+  model.weights_dir.clear();
+  Job base{.seed = seed, .model = model, .compute = {.accelerator = Accelerator::kCpu}};
   base.data.row_length = job.data.row_length;
-  write_json(folder / "base.json", job_to_json(base));
-  run_engine(
-      {.arguments = {"export", folder / "base.json", folder / "base"}, .on_event = [](const Json&) {}});
-  return folder / "base";
+  run_engine_on(base, {.arguments = {"export", folder}, .on_event = [](const Json&) {}});
+  return folder;
 }
 
 Json train_in_two_launches(const Launch& launch) {
@@ -156,11 +169,20 @@ Json rehearse(const LoadedRecipe& loaded) {
   Json summary;
   try {
     miniature = make_miniature(loaded, own_data, folder);
-    keep_inside(job, folder);
+    keep_inside(job, own_data, folder);
     if (tuned) changes.emplace_back("starting weights: random");
+    if (job.objective.grpo) changes.emplace_back("reward: a stand-in");
     print_message(
         fmt::format("Rehearsing {} on the CPU, in miniature:\n  {}", job.name, fmt::join(changes, "\n  ")));
-    if (tuned) job.model.weights_dir = write_starting_model(job, folder);
+    if (tuned) job.model.weights_dir = write_random_model(job, job.model, job.seed + 1, folder / "base");
+    if (job.objective.name == ObjectiveKind::kDistill && !job.guide) job.guide = {job.model};
+    if (job.guide) {
+      ModelSpec& guide = job.guide->model;
+      Job grown = job;
+      load_tokenizer(grown);
+      guide.architecture.vocab = grown.model.architecture.vocab;
+      guide.weights_dir = write_random_model(job, guide, job.seed + 2, folder / "guide");
+    }
     summary = train_in_two_launches({.job = job,
                                      .recipe_yaml = to_yaml(loaded.configuration),
                                      .environment = loaded.environment,

@@ -220,6 +220,7 @@ PreparedData prepare_data(Job& job, const fs::path& cache_dir, const ShowProgres
     return prepared;
   }
   if (tokenizer) set_token_ids(job, *tokenizer);
+  if (tokenizer && job.objective.grpo) job.objective.grpo->stop_ids = tokenizer->stop_ids();
   if (tokenizer && data.tokenizer.empty()) data.tokenizer = job.model.assets_dir;
   return prepared;
 }

@@ -99,4 +99,12 @@ std::string AnswerDecoder::finish() {
   return take_whole_characters(pending_, /*is_end=*/true);
 }
 
+std::string text_of_answer(const std::vector<int32_t>& ids, const EncodedPrompt& prompt,
+                           const TextModel& tokenizer) {
+  AnswerDecoder decoder(tokenizer, prompt);
+  std::string text;
+  for (const int32_t id : ids) text += decoder.add(id);
+  return text + decoder.finish();
+}
+
 }  // namespace braise

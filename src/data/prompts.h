@@ -51,4 +51,8 @@ class AnswerDecoder {
   std::string pending_;
 };
 
+// The same for a whole answer.
+std::string text_of_answer(const std::vector<int32_t>& ids, const EncodedPrompt& prompt,
+                           const TextModel& tokenizer);
+
 }  // namespace braise

@@ -20,6 +20,23 @@ constexpr uint64_t kLargestHash = std::numeric_limits<uint64_t>::max();
 // With this many records or passages, at least one is held out.
 constexpr int64_t kEnoughToHoldOut = 10;
 
+std::vector<int32_t> document_lengths(const TokenizedExample& tokenized) {
+  const auto all = static_cast<int32_t>(tokenized.ids.size());
+  if (tokenized.kind != TokenizedExample::Kind::kPair) return {all};
+  const auto chosen = static_cast<int32_t>(tokenized.document_starts.front());
+  return {chosen, all - chosen};
+}
+
+// Of a pair or a prompt. No document's first token has a label, so one shift serves them all.
+Row row_of(const TokenizedExample& tokenized) {
+  Row row{.ids = tokenized.ids,
+          .targets = {tokenized.labels.begin() + 1, tokenized.labels.end()},
+          .document_lengths = document_lengths(tokenized),
+          .record = tokenized.record};
+  row.targets.push_back(kNoTarget);
+  return row;
+}
+
 // Packs examples into one folder of shards, and counts them.
 class SplitWriter {
  public:
@@ -48,6 +65,8 @@ class SplitWriter {
       last_passage_ = passage;
     } else if (tokenized.kind == TokenizedExample::Kind::kWhole) {
       packer_.add_example(std::move(tokenized.ids), std::move(tokenized.labels), std::move(tokenized.images));
+    } else if (tokenized.kind != TokenizedExample::Kind::kTokenized) {
+      write(row_of(tokenized));
     } else {
       packer_.add_row(std::move(tokenized.ids), std::move(tokenized.labels), std::move(tokenized.images));
     }
@@ -200,8 +219,7 @@ std::set<std::string> find_held_out(const std::vector<SourceFile>& files, const 
       records += tokenized.first ? 1 : 0;
       if (!tokenized.problem.empty() || tokenized.dropped) return true;
       pass.count(tokenized);
-      if (tokenized.split_hash < threshold && tokenized.kind == TokenizedExample::Kind::kWhole)
-        held.insert(tokenized.location.text());
+      if (tokenized.split_hash < threshold && tokenized.is_whole()) held.insert(tokenized.location.text());
       // Once a record has been kept and one held out, the threshold stands.
       return limit == 0 || std::ssize(held) < limit || pass.highest_hash < threshold;
     });
@@ -219,6 +237,7 @@ DataSurvey survey_files(const std::vector<SourceFile>& files, const Job& job, co
   constexpr int64_t kEnoughText = 1000;
   Job uncut = job;
   uncut.data.row_length = std::numeric_limits<int32_t>::max();
+  const int64_t answer = job.objective.grpo ? job.objective.grpo->max_new_tokens : 0;
   DataSurvey survey;
   int64_t records = 0;
   for (const SourceFile& file : files) {
@@ -231,13 +250,14 @@ DataSurvey survey_files(const std::vector<SourceFile>& files, const Job& job, co
       if (tokenized.first && ++records % 256 == 0)
         show_progress(fmt::format("Measuring {}", count_of(records, "record")));
       if (!tokenized.problem.empty() || tokenized.dropped) return true;
-      if (tokenized.kind != TokenizedExample::Kind::kWhole) {
+      if (!tokenized.is_whole()) {
         survey.has_other_records = true;
         return ++others < kEnoughText || survey.examples > examples_before;
       }
       ++survey.examples;
       survey.tokens += std::ssize(tokenized.ids);
-      survey.longest = std::max<int64_t>(survey.longest, std::ssize(tokenized.ids));
+      survey.longest =
+          std::max<int64_t>(survey.longest, std::ranges::max(document_lengths(tokenized)) + answer);
       return true;
     });
   }

@@ -8,8 +8,10 @@
 #include "base/strings.h"
 #include "data/examples/encoded_turns.h"
 #include "data/examples/image_fields.h"
+#include "data/examples/preference_pair.h"
 #include "data/passages.h"
 #include "data/plain_text.h"
+#include "data/questions/prompt_row.h"
 #include "data/readers/names.h"
 #include "formats/tokens/token_shards.h"
 #include "image/image.h"
@@ -34,7 +36,9 @@ class RecordTokenizer {
     try {
       if (!record.problem.empty()) throw BadRecord(record.problem);
       if (record.form == Record::Form::kJsonText) record.fields = parse_record(record.text);
-      if (record.form == Record::Form::kPassage) {
+      if (job_.objective.rows() != RowKind::kDocuments) {
+        encode_pair_or_prompt(record, tokenized);
+      } else if (record.form == Record::Form::kPassage) {
         encode_passage(record, tokenized);
       } else {
         Example example = read_example(record.fields, rules_);
@@ -57,6 +61,25 @@ class RecordTokenizer {
     hasher.update_field(std::to_string(job_.seed));
     hasher.update(content);
     return std::stoull(hasher.hex().substr(0, 16), nullptr, 16);
+  }
+
+  // They are held out by their prompt, so that none is on both sides.
+  void encode_pair_or_prompt(Record& record, TokenizedExample& tokenized) const {
+    if (record.form == Record::Form::kPassage) {
+      throw BadFile(fmt::format(
+          "this is plain text, and the objective {} needs records of {}s, as in a .jsonl or .csv file",
+          Json(job_.objective.name).get<std::string>(), job_.objective.row_noun()));
+    }
+    if (job_.objective.grpo) {
+      encode_prompt_row(record, job_, require_tokenizer(tokenizer_, record.location), tokenized);
+    } else {
+      encode_preference_pair(record.fields, rules_, job_, tokenized);
+    }
+    const size_t prompt =
+        std::ranges::find_if(tokenized.labels, [](int32_t label) { return label != kNoTarget; }) -
+        tokenized.labels.begin();
+    tokenized.split_hash =
+        hash_for_split({reinterpret_cast<const char*>(tokenized.ids.data()), prompt * sizeof(int32_t)});
   }
 
   // Decoding each now finds damage before a job is queued.
@@ -165,14 +188,8 @@ class RecordTokenizer {
   void fit_to_row(TokenizedExample& tokenized) const {
     tokenized.kind = TokenizedExample::Kind::kWhole;
     if (vision_) match_images_to_tokens(tokenized);
-    tokenized.truncated = std::ssize(tokenized.ids) > job_.data.row_length;
+    tokenized.truncated = must_truncate(tokenized.ids.size(), job_.data);
     if (!tokenized.truncated) return;
-    if (!job_.data.truncate) {
-      reject(
-          "it has {} tokens, and a row holds {}. Shorten it, raise model.max_context_width if the model "
-          "allows, or set model.data.truncate=true to cut off its end",
-          tokenized.ids.size(), job_.data.row_length);
-    }
     tokenized.ids.resize(job_.data.row_length);
     tokenized.labels.resize(job_.data.row_length);
     tokenized.images.resize(count_image_tokens(tokenized));
@@ -195,7 +212,8 @@ class RecordTokenizer {
     tokenized.reading = std::move(example.reading);
     if (example.from_preference)
       tokenized.warnings.push_back(
-          "had a `chosen` and a `rejected` answer, and only the chosen one is learned");
+          "had a `chosen` and a `rejected` answer, and only the chosen one is learned. fine-tuning/dpo "
+          "learns from both");
     if (example.shape == Example::Shape::kText && tokenized.images.empty())
       return encode_text_record(example.text, tokenized);
 
@@ -245,6 +263,15 @@ const TextModel& require_tokenizer(const TextModel* tokenizer, const RecordLocat
       "{}: text needs a tokenizer, and the model has none. Set model.data.tokenizer_name to the Hub name or "
       "folder of the one that it is meant for. A model that starts from random weights may also use `bytes`",
       location.text());
+}
+
+bool must_truncate(size_t tokens, const DataSpec& data) {
+  if (std::cmp_less_equal(tokens, data.row_length)) return false;
+  if (data.truncate) return true;
+  reject(
+      "it has {} tokens, and a row holds {}. Shorten it, raise model.max_context_width if the model "
+      "allows, or set model.data.truncate=true to cut off its end",
+      tokens, data.row_length);
 }
 
 void tokenize_record(Record& record, const Job& job, const TextModel* tokenizer, Extent extent,

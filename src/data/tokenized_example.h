@@ -16,15 +16,19 @@ struct TokenizedExample {
     kText,       // All learned; may be cut across rows.
     kWhole,      // A chat, pair or caption, which is never split across rows.
     kTokenized,  // A row already.
+    kPair,       // A row of two documents: the chosen answer's and the rejected one's.
+    kPrompt,     // A row that has a `record`, and nothing to learn.
   };
 
   Kind kind = Kind::kText;
   RecordLocation location;
   std::vector<int32_t> ids;
-  std::vector<int32_t> labels;          // Aligned with the ids, the first kNoTarget. Empty for kText.
-  std::vector<std::string> images;      // As in Row.
-  std::vector<size_t> document_starts;  // In the ids of a kText, after an end token.
-  bool first = true;  // A text file comes in several passages, and a chat may take several rows.
+  std::vector<int32_t> labels;      // Aligned with the ids, the first kNoTarget. Empty for kText.
+  std::vector<std::string> images;  // As in Row.
+  std::vector<size_t>
+      document_starts;  // In the ids, but for the first. In a kText each follows an end token.
+  std::string record;   // As in Row.
+  bool first = true;    // A text file comes in several passages, and a chat may take several rows.
   bool last = true;
   bool truncated = false;
   bool is_bare_pair = false;    // No template joins its prompt and its answer.
@@ -36,10 +40,15 @@ struct TokenizedExample {
   // Each completes "N of the records ...".
   std::vector<const char*> warnings;
   uint64_t split_hash = 0;  // Decides whether it is held out. It depends only on the seed and the content.
+
+  bool is_whole() const { return kind != Kind::kText && kind != Kind::kTokenized; }
 };
 
 // Refuses a null tokenizer, saying that the text at `location` needs one.
 const TextModel& require_tokenizer(const TextModel* tokenizer, const RecordLocation& location);
+
+// Whether a document of so many tokens is longer than a row. Rejects one that may not be cut.
+bool must_truncate(size_t tokens, const DataSpec& data);
 
 // kImagesOnly loads the images and tokenizes nothing, for the cache key.
 enum class Extent { kImagesOnly, kAll };

@@ -73,7 +73,10 @@ class OrderedTokenizer {
   std::unique_ptr<RecordReader> open(const SourceFile& file) const {
     if (file.format == FileFormat::kText) return read_passages(file, require_tokenizer(tokenizer_, {&file}));
     if (file.format == FileFormat::kJson) return read_json_records(file);
-    if (file.format == FileFormat::kCsv) return read_csv_records(file, job_.data.columns);
+    // A reward may read any column.
+    const bool has_prompts = job_.objective.rows() == RowKind::kPrompt;
+    if (file.format == FileFormat::kCsv) return read_csv_records(file, job_.data.columns, has_prompts);
+    if (has_prompts) return read_whole_table_records(file);
     return read_table_records(file, job_.data, job_.model.architecture.vision.has_value());
   }
 

@@ -42,7 +42,7 @@ class Inference {
   void eval() {
     const auto shards = open_shards(job_.data.validation_shards, job_.model.architecture);
     const std::unique_ptr<Model> model = load();
-    const Evaluation result = evaluate(*model, *make_objective(job_, *model), *shards, job_);
+    const Evaluation result = evaluate(*model, *make_next_token({job_, hardware_.target()}), *shards, job_);
     if (!std::isfinite(result.loss))
       fail("the loss is not finite; the model's weights have diverged or are damaged");
     Json event = {{"loss", result.loss},

@@ -25,7 +25,7 @@ void from_json(const Json& json, Slice& slice) {
            json.at("key"),    json.at("checksum"), json.value("dtype", kFloat32State.dtype)};
 }
 
-BRAISE_JSON_FIELDS(Progress, step, rows, tokens, skipped_steps, baseline, validations)
+BRAISE_JSON_FIELDS(Progress, step, rows, tokens, skipped_steps, baseline, validations, objective)
 
 namespace {
 

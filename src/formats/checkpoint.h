@@ -36,6 +36,7 @@ struct Progress {
   std::vector<int64_t> skipped_steps;  // Those that were not finite, and so changed no weight.
   Json baseline;                       // The starting model's figures, as in Outcome. Null if it had none.
   Json validations = Json::array();    // The `step` and the figures of each so far.
+  Json objective;                      // Its state, such as the answers of a batch that has updates left.
 };
 
 struct Manifest {

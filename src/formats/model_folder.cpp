@@ -112,6 +112,9 @@ void check_model_weights(const fs::path& folder, const Architecture& architectur
 void fingerprint_starting_weights(Job& job) {
   if (!job.model.weights_dir.empty())
     job.model.weights_fingerprint = weights_fingerprint(TensorFiles::open_model(job.model.weights_dir));
+  if (job.guide)
+    job.guide->model.weights_fingerprint =
+        weights_fingerprint(TensorFiles::open_model(job.guide->model.weights_dir));
   if (job.lora && !job.lora->initial_adapter.empty()) {
     job.lora->adapter_fingerprint =
         weights_fingerprint(TensorFiles({fs::path(job.lora->initial_adapter) / "adapter_model.safetensors"}));

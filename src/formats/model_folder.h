@@ -26,7 +26,8 @@ void check_tensors(const fs::path& folder, const std::function<const StoredTenso
 
 std::string weights_fingerprint(const TensorFiles& files);
 
-// Sets model.weights_fingerprint and lora.adapter_fingerprint. They sample every tensor, and so cost little.
+// Sets the fingerprints of the model, its adapter and its guide. They sample every tensor, and so cost
+// little.
 void fingerprint_starting_weights(Job& job);
 
 // A run's `model` is a link, which moves on as that run trains further. For a link, this is the export beside

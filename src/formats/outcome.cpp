@@ -86,11 +86,11 @@ bool stops_early(const Progress& progress, const ValidationSpec& validation) {
 
 std::vector<std::string> describe_gain(const Outcome& outcome) {
   std::vector<std::string> lines;
-  for (const char* name : {"val_loss", "val_reward"}) {
+  for (const char* name : kHeldOutFigures) {
     const std::optional<double> before = figure_named(outcome.baseline, name);
     const std::optional<double> after = figure_named(outcome.figures, name);
     if (!after || (!before && outcome.step == outcome.last_step)) continue;
-    std::string& line = lines.emplace_back(fmt::format("{:<12}", name));
+    std::string& line = lines.emplace_back(fmt::format("{:<11} ", name));
     if (before) line += fmt::format("{:.4f} untuned, ", *before);
     line += fmt::format("{:.4f} at step {}", *after, outcome.step);
     if (const Json interval = outcome.figures.value(fmt::format("{}_interval", name), Json());

@@ -1,14 +1,23 @@
 // What a run gained: which step it ships, when it stops early, and its outcome.json. See docs/formats.md.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <optional>
 
 #include "formats/checkpoint.h"
 
 namespace braise {
 
-// Figures are objects with `val_loss`, and with a reward also `val_reward`, `val_reward_interval` and
-// `val_records`. They may have `samples`, each a `prompt`, its `reference` and the model's `answer`.
+// The figures that judge a model, where its job has them.
+inline constexpr std::array kHeldOutFigures = {"val_loss", "val_accuracy", "val_margin", "val_reward"};
+
+inline bool has_held_out_figures(const Json& fields) {
+  return std::ranges::any_of(kHeldOutFigures, [&](const char* name) { return fields.contains(name); });
+}
+
+// Figures are objects with those, and with a reward also `val_reward_interval` and `val_records`. They may
+// have `samples`, each a `prompt`, its `reference` and the model's `answer`.
 struct Outcome {
   int64_t step = 0;  // The one that `model` holds.
   int64_t last_step = 0;

@@ -10,6 +10,7 @@ inline constexpr const char* kRecipeFile = "resolved-recipe.yaml";
 inline constexpr const char* kMetricsFile = "metrics.jsonl";
 inline constexpr const char* kAttemptsFile = "attempts.json";
 inline constexpr const char* kOutcomeFile = "outcome.json";
+inline constexpr const char* kReferenceScoresFile = "reference-scores.bin";
 inline constexpr const char* kTraceFile = "trace.json";
 inline constexpr const char* kEventFilePrefix = "events.out.tfevents.";
 inline constexpr const char* kLogFolder = "logs";

@@ -35,6 +35,19 @@ void check_job(const Job& job, std::string_view origin) {
                 2 * model.kv_heads * model.head_dim % kFp8Multiple == 0,
             "FP8 needs every linear layer's widths to be multiples of 16");
   }
+  const ObjectiveSpec& objective = job.objective;
+  require(objective.grpo.has_value() == (objective.name == ObjectiveKind::kGrpo),
+          "objective.grpo is for the objective grpo, which needs it");
+  require(objective.name != ObjectiveKind::kDistill || job.guide, "distill needs a guide");
+  require(objective.temperature > 0, "objective.temperature must be positive");
+  require(objective.name == ObjectiveKind::kNextToken || !model.vision, "a vision model needs next_token");
+  require(objective.rows() == RowKind::kDocuments || !job.data.synthetic,
+          "pairs and prompts cannot be synthetic");
+  if (const auto& grpo = objective.grpo) {
+    require(grpo->samples > 1 && grpo->max_new_tokens > 0 && grpo->updates > 0 && grpo->mini_batches > 0 &&
+                grpo->mini_batches <= job.batch.global_rows && !grpo->reward.parts.empty(),
+            "grpo needs a reward, two samples, a token, an update, and a prompt for each mini-batch");
+  }
   if (job.lora) {
     const std::vector<std::string> known = adaptable_names(model);
     const auto is_known = [&](const std::string& target) { return std::ranges::count(known, target) > 0; };

@@ -11,6 +11,8 @@ namespace {
 // Three epochs then take about a hundred steps, which is what an adapter needs to learn a plain habit.
 constexpr int64_t kStepsInAnEpoch = 32;
 constexpr int64_t kStepsForEachWarmupStep = 10;
+// Preferences and rewards overfit on a second pass, so one is made only to reach this many batches.
+constexpr int64_t kEnoughBatches = 200;
 constexpr int64_t kRowMultiple = 128;
 
 }  // namespace
@@ -32,10 +34,17 @@ void choose_steps(Job& job, const OpenChoices& choices, int64_t rows, int64_t to
     // Short rows share the room of a full one, so a step may have more of them.
     const double rows_to_fill_one =
         static_cast<double>(job.data.row_length) * static_cast<double>(rows) / static_cast<double>(tokens);
+    const bool counts_full_rows = !job.data.packing && job.objective.rows() == RowKind::kDocuments;
     const double most =
-        static_cast<double>(job.batch.global_rows) * (job.data.packing ? 1 : std::max(1.0, rows_to_fill_one));
+        static_cast<double>(job.batch.global_rows) * (counts_full_rows ? std::max(1.0, rows_to_fill_one) : 1);
     job.batch.global_rows = std::min(divide_up(rows, kStepsInAnEpoch), static_cast<int64_t>(most));
+    if (const auto& grpo = job.objective.grpo)
+      job.batch.global_rows = round_up(job.batch.global_rows, grpo->mini_batches);
     job.batch.micro_rows = std::min(job.batch.micro_rows, job.batch.global_rows);
+  }
+  if (choices.fits_epochs && rows > 0) {
+    const int64_t epochs = divide_up(kEnoughBatches * job.batch.global_rows, rows);
+    job.max_epochs = std::min(job.max_epochs, static_cast<double>(epochs));
   }
   if (choices.fits_warmup && (rows > 0 || job.max_steps > 0)) {
     Job settled = job;

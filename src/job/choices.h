@@ -16,6 +16,7 @@ struct OpenChoices {
   bool picks_packing = false;  // Rows are packed only if that leaves enough steps.
   bool fits_batch = false;     // batch.global_rows is an upper limit, lowered for small data.
   bool fits_warmup = false;    // Likewise schedule.warmup_steps.
+  bool fits_epochs = false;    // max_epochs is an upper limit, lowered for large data.
 
   // For a run that continues.
   std::set<std::string> kept_fields;  // JSON pointers into job.json.

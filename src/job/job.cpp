@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "base/hash.h"
+#include "base/numbers.h"
 
 namespace braise {
 namespace {
@@ -70,11 +71,32 @@ std::string run_identity(const Job& job) {
   return job.id.empty() ? hash_hex(job.name + "/" + job.output.run_dir) : job.id;
 }
 
+Job guide_job(Job job) {
+  if (!job.guide) return job;
+  const int64_t vocab = job.model.architecture.vocab;
+  job.model = job.guide->model;
+  // Models of one family often pad one tokenizer's ids to different sizes.
+  if (job.model.architecture.vocab != vocab) remember_stored_tables(job.model);
+  job.model.architecture.vocab = vocab;
+  job.lora =
+      job.guide->quantized ? std::optional(LoraSpec{.dropout = 0, .quantize_base = true}) : std::nullopt;
+  job.guide.reset();
+  job.compute.fp8.reset();
+  return job;
+}
+
+int64_t step_documents(const Job& job) {
+  const int64_t rows = job.batch.global_rows;
+  if (const auto& grpo = job.objective.grpo) return divide_up(rows, grpo->mini_batches) * grpo->samples;
+  return job.objective.rows() == RowKind::kPair ? 2 * rows : rows;
+}
+
 void settle_step_counts(Job& job, int64_t train_rows) {
   const auto steps_for = [&](double epochs) {
     const double steps =
         epochs * static_cast<double>(train_rows) / static_cast<double>(job.batch.global_rows);
-    return static_cast<int64_t>(std::clamp(std::ceil(steps - 1e-9), 1.0, 1e15));
+    return static_cast<int64_t>(std::clamp(std::ceil(steps - 1e-9), 1.0, 1e12)) *
+           job.objective.steps_per_batch();
   };
   if (job.max_epochs > 0) {
     const int64_t steps = steps_for(job.max_epochs);

@@ -65,6 +65,13 @@ Architecture stored_architecture(const ModelSpec& model);
 // Call it before changing the architecture's vocabulary, or untying its tables.
 StoredTables& remember_stored_tables(ModelSpec& model);
 
+// A second model, which is frozen: distillation's teacher, or a reference other than the starting weights.
+struct GuideSpec {
+  ModelSpec model;
+  bool quantized = false;  // Its decoder layers' linear weights are NF4.
+};
+BRAISE_JSON_FIELDS(GuideSpec, model, quantized)
+
 struct WeightedCorpus {
   std::string prefix;  // Of Megatron's PREFIX.bin and PREFIX.idx.
   double weight = 0;   // 0, in a whole list: each corpus counts by its size.
@@ -87,7 +94,7 @@ struct DataSpec {
   std::vector<std::string> train;  // Files, folders and globs.
   std::vector<std::string> validation;
   std::string tokenizer;  // "bytes" or a folder. Empty: none, so rows must be tokenized or synthetic.
-  // "text", "prompt", "completion", "messages" or "images" -> the user's name for it.
+  // A role, such as "prompt" or "messages" -> the user's name for that column.
   std::map<std::string, std::string> columns;
   int64_t row_length = 2048;
   bool packing = true;
@@ -314,6 +321,7 @@ struct Job {
   BatchSpec batch;
   ParallelSpec parallel;
   ObjectiveSpec objective;
+  std::optional<GuideSpec> guide;
   OptimizerSpec optimizer;
   Schedule schedule;
   ComputeSpec compute;
@@ -324,8 +332,8 @@ struct Job {
   BucketSpec buckets;
 };
 BRAISE_JSON_FIELDS(Job, name, id, submission, seed, max_steps, max_epochs, max_seconds, model, lora, router,
-                   data, batch, parallel, objective, optimizer, schedule, compute, validation, checkpoint,
-                   output, buckets, recovery)
+                   data, batch, parallel, objective, guide, optimizer, schedule, compute, validation,
+                   checkpoint, output, buckets, recovery)
 
 Json job_to_json(const Job& job);
 
@@ -335,6 +343,13 @@ Job job_from_json(const Json& json, std::string_view origin);
 // What tells this run's files from those of any other, also of the same name. A job without an id, as one
 // that is written by hand, is known by its name and folder.
 std::string run_identity(const Job& job);
+
+// The job with its guide in place of its model, cut or grown to the same vocabulary. Without a guide, it is
+// the job itself.
+Job guide_job(Job job);
+
+// The documents that a step trains on, if each row of the data is full.
+int64_t step_documents(const Job& job);
 
 // Turns epochs into steps, so that max_steps, schedule.decay_steps and validation.every_steps are final.
 void settle_step_counts(Job& job, int64_t train_rows);

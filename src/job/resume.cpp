@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <array>
 
+#include "base/strings.h"
+
 namespace braise {
 namespace {
 
@@ -18,6 +20,10 @@ constexpr std::string_view kFreeFields[] = {
     "/compute/activation_horizon", "/compute/deterministic", "/compute/fused_kernels", "/compute/fast_paths",
     // A run and its inputs may move. The starting weights are compared by their fingerprints.
     "/model/source", "/model/weights_dir", "/model/assets_dir", "/model/config", "/lora/initial_adapter",
+    "/guide/model/source", "/guide/model/weights_dir", "/guide/model/config",
+    // How rewards are fetched. comparable() keeps what they mean.
+    "/objective/grpo/reward/timeout_seconds", "/objective/grpo/reward/retries",
+    "/objective/grpo/reward/workers", "/objective/grpo/max_failed_rewards", "/objective/grpo/stop_ids",
     // These act only through the token shards, which are compared by their fingerprint.
     "/data/train", "/data/validation", "/data/tokenizer", "/data/columns", "/data/skip_bad_records",
     "/data/held_out_share", "/data/max_records", "/data/template_pairs", "/data/corpora",
@@ -74,6 +80,25 @@ constexpr auto kFieldKeys = std::to_array<FieldKey>({
     {"/data/synthetic", "model.data.use_synthetic_data"},
     {"/batch/global_rows", "model.global_batch_size"},
     {"/objective/name", "model.objective.name"},
+    {"/objective/beta", "model.objective.beta"},
+    {"/objective/label_smoothing", "model.objective.label_smoothing"},
+    {"/objective/nll_weight", "model.objective.nll_weight"},
+    {"/objective/simpo_gamma", "model.objective.simpo_gamma"},
+    {"/objective/temperature", "model.objective.temperature"},
+    {"/objective/grpo/reward/parts", "model.objective.reward"},
+    {"/objective/grpo/samples", "model.objective.samples"},
+    {"/objective/grpo/max_new_tokens", "model.objective.max_new_tokens"},
+    {"/objective/grpo/updates", "model.objective.updates"},
+    {"/objective/grpo/mini_batches", "model.objective.mini_batches"},
+    {"/objective/grpo/clip_low", "model.objective.clip_low"},
+    {"/objective/grpo/clip_high", "model.objective.clip_high"},
+    {"/objective/grpo/mean", "model.objective.loss_mean"},
+    {"/objective/grpo/ratio_by_answer", "model.objective.variant is gspo"},
+    {"/objective/grpo/scale_rewards", "model.objective.scale_rewards"},
+    {"/objective/grpo/mask_truncated", "model.objective.mask_truncated"},
+    {"/objective/grpo/length_buffer", "model.objective.length_buffer"},
+    {"/guide/model/weights_fingerprint", "the weights of model.objective.teacher or reference"},
+    {"/guide/quantized", "model.objective.quantize_teacher"},
     {"/optimizer/name", "model.optim.name"},
     {"/optimizer/beta1", "model.optim.betas[0]"},
     {"/optimizer/beta2", "model.optim.betas[1]"},
@@ -94,6 +119,13 @@ Json comparable(Job job) {
   if (job.lora) std::ranges::sort(job.lora->targets);
   Architecture& model = job.model.architecture;
   if (!model.learned_positions) model.max_positions = 0;  // Rotary positions have no limit.
+  if (job.objective.grpo) {
+    // A command may be mended, and a server may move.
+    for (RewardPart& part : job.objective.grpo->reward.parts) {
+      if (part.judge) part.judge->region.clear();
+      part = {.preset = part.preset, .judge = part.judge, .weight = part.weight};
+    }
+  }
   return job_to_json(job);
 }
 
@@ -104,8 +136,10 @@ std::string describe_change(std::string_view key, const Json& before, const Json
 void find_changes(const Json& before, const Json& after, const std::string& field,
                   std::vector<std::string>& changes) {
   if (before == after || std::ranges::count(kFreeFields, field) > 0) return;
-  // Turning LoRA or FP8 on or off is reported by its key.
-  if ((field == "/lora" || field == "/compute/fp8") && (before.is_null() || after.is_null())) return;
+  // Turning one of these on or off is reported by its key.
+  if (is_among(field, {"/lora", "/compute/fp8", "/guide", "/objective/grpo"}) &&
+      (before.is_null() || after.is_null()))
+    return;
   const auto* named = std::ranges::find(kFieldKeys, field, &FieldKey::field);
   if (named != kFieldKeys.end()) return changes.push_back(describe_change(named->key, before, after));
   if (!before.is_object() || !after.is_object() || before.size() != after.size())
@@ -130,6 +164,7 @@ std::vector<std::string> changes_that_forbid_resume(const Job& stored, const Job
   find_changes(before, after, "", changes);
   compare("model.peft.peft_type", peft_type(stored), peft_type(wanted));
   compare("model.fp8", stored.compute.fp8.has_value(), wanted.compute.fp8.has_value());
+  compare("model.objective.teacher or reference is set", stored.guide.has_value(), wanted.guide.has_value());
   compare("model.do_finetune", !stored.model.weights_dir.empty(), !wanted.model.weights_dir.empty());
   if (!stored.model.weights_dir.empty() && !wanted.model.weights_dir.empty() &&
       stored.model.weights_fingerprint != wanted.model.weights_fingerprint) {

@@ -50,10 +50,12 @@ Holdings measure_holdings(const Job& job) {
   return holdings;
 }
 
-RankLoad::RankLoad(const Job& job)
-    : rows(divide_up(job.batch.global_rows, job.parallel.data())),
-      micro_batches(divide_up(rows, job.batch.micro_rows)),
-      micro_rows(static_cast<double>(std::min(rows, job.batch.micro_rows))),
-      micro_tokens(micro_rows * static_cast<double>(divide_up(job.data.row_length, job.parallel.context))) {}
+RankLoad::RankLoad(const Job& job) {
+  const int64_t together = job.objective.rows() == RowKind::kPair ? 2 : 1;
+  rows = together * divide_up(step_documents(job) / together, job.parallel.data());
+  micro_batches = divide_up(rows, together * job.batch.micro_rows);
+  micro_rows = static_cast<double>(std::min(rows, together * job.batch.micro_rows));
+  micro_tokens = micro_rows * static_cast<double>(divide_up(job.data.row_length, job.parallel.context));
+}
 
 }  // namespace braise

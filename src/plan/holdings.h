@@ -35,7 +35,8 @@ struct Holdings {
 // Of the job's layout, only the tensor and expert degrees matter.
 Holdings measure_holdings(const Job& job);
 
-// The rows and micro-batches of a step, on the data-parallel rank that gets the most.
+// The rows and micro-batches of a step, on the data-parallel rank that gets the most. Each answer of a
+// pair or of a group counts as a row.
 struct RankLoad {
   explicit RankLoad(const Job& job);
 

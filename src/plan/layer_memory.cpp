@@ -106,6 +106,10 @@ ImageMemory image_memory(const Job& job, int64_t value_bytes, Recompute mode) {
           keys_values};
 }
 
+int64_t divergence_rows(int64_t vocabulary, bool on_cpu) {
+  return std::max<int64_t>(1, (int64_t{1} << (on_cpu ? 19 : 25)) / vocabulary);
+}
+
 int64_t logit_rows_per_chunk(int64_t rows, int64_t row_bytes, bool on_cpu) {
   constexpr int64_t kGemmTile = 128;
   const int64_t budget = int64_t{1} << (on_cpu ? 28 : 30);

@@ -44,4 +44,8 @@ ImageMemory image_memory(const Job& job, int64_t value_bytes, Recompute mode);
 // times and rewrites its gradient, so chunks are as large as memory allows.
 int64_t logit_rows_per_chunk(int64_t rows, int64_t row_bytes, bool on_cpu);
 
+// The rows of logits whose divergence from a teacher's is found at once, in kDivergenceCopies fp32 tensors.
+int64_t divergence_rows(int64_t vocabulary, bool on_cpu);
+inline constexpr int64_t kDivergenceCopies = 6;
+
 }  // namespace braise

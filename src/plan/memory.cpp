@@ -7,6 +7,7 @@
 #include "base/numbers.h"
 #include "job/parallel/layout.h"
 #include "job/save_policy.h"
+#include "plan/sampling.h"
 
 namespace braise {
 namespace {
@@ -65,7 +66,11 @@ class Stage {
             [](const LayerBytes& a, const LayerBytes& b) { return a.all + a.working < b.all + b.working; })),
         lasting_(sum_over_blocks(&Stage::lasting)),
         copy_for_saves_(copy_for_saves()),
-        loading_(loading()) {}
+        loading_(loading()) {
+    if (job.guide) add_guide(index);
+    if (job.objective.grpo && job.objective.has_reference() && !job.guide)
+      lasting_ = lasting_ + sum_over_blocks(&Stage::starting_weights);
+  }
 
   Prediction predict() const {
     const RecomputePlan plan = choose_recompute();
@@ -74,6 +79,26 @@ class Stage {
 
  private:
   using OfUnit = Memory (Stage::*)(const UnitSize&, double shards) const;
+
+  // The reference of pairs is gone before training starts. Any other guide stays beside it.
+  void add_guide(int64_t index) {
+    Job job = guide_job(job_);
+    job.objective = {};
+    const Holdings holdings = measure_holdings(job);
+    const Stage guide(job, machine_, holdings,
+                      layer_memory(job, static_cast<int64_t>(bytes_), machine_.accelerated), index);
+    const Memory weights{.weights = guide.lasting_.weights};
+    guide_pass_ = guide.inference(load_.micro_tokens);
+    if (job_.objective.rows() == RowKind::kPair) {
+      before_training_ = weights + std::exchange(guide_pass_, {});
+      return;
+    }
+    lasting_ = lasting_ + weights;
+    if (job_.objective.name != ObjectiveKind::kDistill || !last_) return;
+    const double waiting = layout_.pipeline > 1 ? static_cast<double>(load_.micro_batches) : 1;
+    lasting_ = lasting_ + guide.gathered(guide.tied() ? holdings.embedding : holdings.head) +
+               Memory{.activations = waiting * guide.stream_bytes(load_.micro_tokens)};
+  }
 
   RecomputePlan choose_recompute() const {
     const Recompute mode = job_.compute.recompute;
@@ -92,6 +117,7 @@ class Stage {
   Memory peak(const RecomputePlan& plan) const {
     const Memory training = lasting_ + copy_for_saves_;
     Memory fullest = lasting_ + loading_;
+    if (before_training_.total() > fullest.total()) fullest = before_training_;
     const auto consider = [&](const Memory& passing) {
       if ((training + passing).total() > fullest.total()) fullest = training + passing;
     };
@@ -100,7 +126,9 @@ class Stage {
     if (last_) consider(all_in_flight + head_forward(load_.micro_tokens) + open_head());
     if (last_) consider(all_in_flight + open(head()) + travelling(head()));
     if (first_) consider(kept(plan, in_flight_ - 1) + embedding_backward());
-    if (job_.validation.share > 0) consider(validation());
+    if (job_.validation.share > 0 && !job_.objective.grpo) consider(validation());
+    consider(guide_pass_);
+    if (job_.objective.grpo) consider(sampling(machine_.memory_bytes - training.total()));
     fullest.other +=
         machine_.accelerated ? gpu_library_bytes(job_) + kGpuGapShare * fullest.total() : kCpuLibraryBytes;
     return fullest;
@@ -143,6 +171,9 @@ class Stage {
             .optimizer = unit.state_bytes / shards + (bytes_ == kFp32Bytes ? 0 : fp32_shard)};
   }
 
+  Memory starting_weights(const UnitSize& unit, double shards) const {
+    return {.weights = unit.trained * bytes_ / shards};
+  }
   Memory saved(const UnitSize& unit, double shards) const {
     return {.other = (unit.trained * kFp32Bytes + unit.state_bytes) / shards};
   }
@@ -223,18 +254,49 @@ class Stage {
     const auto rows = static_cast<double>(logit_rows_per_chunk(
         static_cast<int64_t>(tokens), vocabulary * static_cast<int64_t>(bytes_), !machine_.accelerated));
     // The norm's input and output, and the labelled tokens picked from that.
-    const Memory logits{.activations =
-                            rows * static_cast<double>(vocabulary) * bytes_ + 2 * stream_bytes(tokens)};
+    Memory logits{.activations = rows * static_cast<double>(vocabulary) * bytes_ + 2 * stream_bytes(tokens)};
+    if (job_.objective.name == ObjectiveKind::kDistill) {
+      const double at_once =
+          std::min(rows, static_cast<double>(divergence_rows(vocabulary, !machine_.accelerated)));
+      logits.activations +=
+          (rows * bytes_ + at_once * kDivergenceCopies * kFp32Bytes) * static_cast<double>(vocabulary);
+    }
     return gathered(head()) + (tied() ? gathered(holdings_.embedding) : Memory()) + logits;
   }
 
   Memory open_head() const { return open(head()) + (tied() ? open(holdings_.embedding) : Memory()); }
 
-  // Validation keeps nothing for backward, but its micro-batches may be larger. A layer's forward holds at
-  // most what training would keep, plus the activation's output.
+  // Validation keeps nothing for backward, but its micro-batches may be larger.
   Memory validation() const {
-    const auto tokens =
-        static_cast<double>(job_.validation.micro_rows * divide_up(job_.data.row_length, layout_.context));
+    const int64_t documents = job_.validation.micro_rows * (job_.objective.rows() == RowKind::kPair ? 2 : 1);
+    return inference(static_cast<double>(documents * divide_up(job_.data.row_length, layout_.context)));
+  }
+
+  // The decoder keeps sharded weights gathered if they take at most half of the `free` memory, and its cache
+  // takes at most half of the rest. A group's answers share their prompt.
+  Memory sampling(double free) const {
+    const GrpoSpec& spec = job_.objective.grpo.value();
+    const Memory all = sum_over_blocks(&Stage::gathered_unit);
+    const bool holds = 2 * all.total() <= free;
+    const int64_t prompts = std::min(divide_up(job_.batch.global_rows, layout_.data() * layout_.context),
+                                     divide_up(decoded_together(machine_.accelerated), spec.samples));
+    const int64_t answer = std::min(spec.max_new_tokens, job_.data.row_length - 1);
+    const int64_t prompt = job_.data.row_length - answer;
+    const int64_t sequences =
+        std::min(prompts * spec.samples, std::max(spec.samples, decoded_together(machine_.accelerated)));
+    const double token_bytes =
+        bytes_ * static_cast<double>(cached_values_per_token(job_.model.architecture, layout_));
+    const double wanted = token_bytes * static_cast<double>(prompts * prompt + sequences * answer);
+    const double least = token_bytes * static_cast<double>(prompt + spec.samples * answer);
+    const double cache = std::max(least, std::min(wanted, (free - (holds ? all.total() : 0)) / 2));
+    const Memory pass{.activations =
+                          cache + static_cast<double>(prompt) * (fullest_.all + fullest_.gate_up / 2) +
+                          static_cast<double>(sequences * job_.model.architecture.vocab) * kFp32Bytes};
+    return pass + (holds ? all : gathered(largest_layer_) + prefetched(largest_layer_));
+  }
+
+  // A layer's forward holds at most what training would keep, plus the activation's output.
+  Memory inference(double tokens) const {
     const Memory layer = gathered(largest_layer_) + prefetched(largest_layer_) +
                          Memory{.activations = tokens * (fullest_.all + fullest_.gate_up / 2)};
     return last_ && head_forward(tokens).total() > layer.total() ? head_forward(tokens) : layer;
@@ -274,6 +336,7 @@ class Stage {
   std::vector<LayerBytes> sums_;
   LayerBytes fullest_;  // The layer whose backward needs the most.
   Memory lasting_, copy_for_saves_, loading_;
+  Memory before_training_, guide_pass_;
 };
 
 }  // namespace

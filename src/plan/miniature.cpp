@@ -13,6 +13,7 @@ namespace {
 constexpr int64_t kHeadSize = 16;
 constexpr int64_t kSmallVocabulary = 272;  // The byte tokenizer's ids, up to a multiple of 16.
 constexpr int64_t kSteps = 4;
+constexpr int64_t kAnswerTokens = 8;
 constexpr int64_t kMostRanks = 8;
 
 void cap(int64_t& value, int64_t most) {
@@ -100,6 +101,9 @@ std::vector<std::string> list_changes(const Job& before, const Job& after) {
                        tower.tile_size);
   });
   compare("LoRA rank", [](const Job& job) { return job.lora ? job.lora->rank : 0; });
+  compare("samples", [](const Job& job) { return job.objective.grpo ? job.objective.grpo->samples : 0; });
+  compare("new tokens",
+          [](const Job& job) { return job.objective.grpo ? job.objective.grpo->max_new_tokens : 0; });
   compare("row length", [](const Job& job) { return job.data.row_length; });
   compare("rows a step", [](const Job& job) { return job.batch.global_rows; });
   compare("rows a micro-batch", [](const Job& job) { return job.batch.micro_rows; });
@@ -123,6 +127,7 @@ Miniature shrink(const Job& job, bool own_data, int64_t longest_row) {
   Job small = job;
   cap(small.data.row_length, longest_row);
   shrink_model(small.model.architecture, small.data.row_length, own_data);
+  if (small.guide) shrink_model(small.guide->model.architecture, small.data.row_length, own_data);
   shrink_layout(small.parallel);
   shrink_steps(small);
   small.model.stored_tables.reset();  // Its starting weights are made to fit.
@@ -135,6 +140,15 @@ Miniature shrink(const Job& job, bool own_data, int64_t longest_row) {
   }
   const bool accumulates = job.batch.global_rows > job.batch.micro_rows * job.parallel.data();
   small.batch = {.micro_rows = 1, .global_rows = small.parallel.data() * (accumulates ? 2 : 1)};
+  if (auto& grpo = small.objective.grpo) {
+    cap(grpo->samples, 4);
+    cap(grpo->updates, 2);
+    cap(grpo->mini_batches, 2);
+    cap(grpo->max_new_tokens, kAnswerTokens);
+    cap(grpo->length_buffer, kAnswerTokens / 2);
+    grpo->mask_truncated = false;  // A random model never stops.
+    small.batch.global_rows *= grpo->mini_batches;
+  }
   // A CPU emulates what the recipe would have had on its accelerator.
   if (small.compute.precision == Precision::kAuto && job.compute.accelerator == Accelerator::kGpu)
     small.compute.precision = Precision::kBFloat16;

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "job/parallel/layout.h"
+#include "plan/sampling.h"
 
 namespace braise {
 namespace {
@@ -19,6 +20,10 @@ constexpr Efficiency kCpu{0.35, 0.75};
 // With this many tokens in a micro-batch, reading the weights and launching kernels take as long as the
 // arithmetic.
 constexpr double kHalfRateTokens = 100;
+// Peak arithmetic over memory bandwidth, as of an H100 and of a few server cores.
+constexpr double kAcceleratorFlopsPerByte = 300;
+constexpr double kCpuFlopsPerByte = 10;
+constexpr double kSlowDecoding = 4;  // With the cache's reads and the launches of small kernels.
 constexpr double kHostLinkBytesPerSecond = 20e9;
 constexpr double kHopWithinNodeSeconds = 3e-6;
 constexpr double kHopBetweenNodesSeconds = 25e-6;
@@ -143,24 +148,39 @@ std::vector<Traffic> count_traffic(const Job& job, const Machine& machine, const
   return count.traffic;
 }
 
+// A step's share of the time that sampling spends on reading the weights, once for each token of each wave.
+double decoding_seconds(const Job& job, const Machine& machine, const Holdings& holdings) {
+  if (!job.objective.grpo) return 0;
+  const GrpoSpec& spec = *job.objective.grpo;
+  const auto bytes = static_cast<double>(value_bytes(job, machine));
+  const BlockSize whole = stage_total(holdings, 1);
+  const double flops_per_byte = machine.accelerated ? kAcceleratorFlopsPerByte : kCpuFlopsPerByte;
+  const double pass = (whole.dense.stored_bytes(bytes) + whole.experts.stored_bytes(bytes)) * flops_per_byte /
+                      machine.peak_flops;
+  const int64_t prompts = divide_up(job.batch.global_rows, job.parallel.data() * job.parallel.context);
+  const int64_t waves = divide_up(prompts * spec.samples, decoded_together(machine.accelerated));
+  return pass * static_cast<double>(waves * std::min(spec.max_new_tokens, job.data.row_length)) /
+         static_cast<double>(job.objective.steps_per_batch());
+}
+
 // In the time of bf16 FLOPs, for all ranks together.
 double executed_flops(const Job& job, const Machine& machine, const StepFlops& flops,
                       const RecomputePlan& recompute) {
   const double speedup = linear_speedup(job, machine);
   const double linear = flops.model - flops.attention - flops.head;
   const double token_layers =
-      static_cast<double>(job.batch.global_rows * job.data.row_length * job.model.architecture.layers);
+      static_cast<double>(step_documents(job) * job.data.row_length * job.model.architecture.layers);
   const double again =
       token_layers * RecomputeFlops(job, speedup).of(recompute) / static_cast<double>(recompute.layers);
   const double tower_again = recompute.tower == Recompute::kFull ? flops.images / (job.lora ? 2 : 3) : 0;
-  return linear / speedup + flops.attention + flops.head + again + tower_again;
+  return linear / speedup + flops.attention + flops.head + again + tower_again + flops.frozen;
 }
 
 }  // namespace
 
 StepFlops::StepFlops(const Job& job) {
   const FlopCounter count(job);
-  const int64_t rows = job.batch.global_rows;
+  const int64_t rows = step_documents(job);
   const int64_t length = job.data.row_length;
   const int64_t window = job.model.architecture.sliding_window;
   const auto squares = [&](int64_t side) {
@@ -178,6 +198,17 @@ StepFlops::StepFlops(const Job& job) {
     images = count({.images = counts.images});
   }
   model = count(counts);
+  const auto forward_of = [&](Job scorer) {
+    scorer.lora.reset();
+    return FlopCounter(scorer)(counts) / 3;
+  };
+  const ObjectiveSpec& objective = job.objective;
+  // GRPO samples and scores a batch once for all its updates, and a pair is scored once for all epochs.
+  const double uses = objective.grpo                       ? static_cast<double>(objective.grpo->updates)
+                      : objective.rows() == RowKind::kPair ? std::max(1.0, job.max_epochs)
+                                                           : 1;
+  if (objective.has_reference() || job.guide) frozen += forward_of(guide_job(job)) / uses;
+  if (objective.grpo) frozen += forward_of(job) * (objective.steps_per_batch() > 1 ? 2 : 1) / uses;
 }
 
 StepTime estimate_step(const Job& job, const Machine& machine, const Holdings& holdings,
@@ -196,7 +227,7 @@ StepTime estimate_step(const Job& job, const Machine& machine, const Holdings& h
   };
   const double own = std::max(in_stage(0), in_stage(layout.pipeline - 1) + flops.head) *
                      static_cast<double>(load.rows) /
-                     static_cast<double>(job.batch.global_rows * layout.tensor * layout.context);
+                     static_cast<double>(step_documents(job) * layout.tensor * layout.context);
   const double at_peak = own / machine.peak_flops * (1 + kHalfRateTokens / load.micro_tokens);
   double hidden = 0;
   double exposed = 0;
@@ -204,8 +235,11 @@ StepTime estimate_step(const Job& job, const Machine& machine, const Holdings& h
   const double with_bubble =
       1 + static_cast<double>(layout.pipeline - 1) / static_cast<double>(load.micro_batches);
   const Efficiency efficiency = machine.accelerated ? kAccelerator : kCpu;
-  time.fastest_seconds = std::max((at_peak / efficiency.high + exposed) * with_bubble, hidden + exposed);
-  time.slowest_seconds = (at_peak / efficiency.low + exposed) * with_bubble + hidden;
+  const double decoding = decoding_seconds(job, machine, holdings);
+  time.fastest_seconds =
+      std::max((at_peak / efficiency.high + exposed) * with_bubble, hidden + exposed) + decoding;
+  time.slowest_seconds =
+      (at_peak / efficiency.low + exposed) * with_bubble + hidden + kSlowDecoding * decoding;
   return time;
 }
 

@@ -28,6 +28,7 @@ struct StepFlops {
   double model = 0;      // As the metrics count them.
   double attention = 0;  // The part of it that FP8 does not speed up, with the head.
   double head = 0;
+  double frozen = 0;  // Beside those: the forward passes of a reference, a teacher or the sampler.
   double images = 0;  // The part that grows with the images.
 };
 

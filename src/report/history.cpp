@@ -14,8 +14,10 @@ namespace {
 
 constexpr std::streamsize kLongestLine = 1 << 20;
 constexpr const char* kFields[] = {
-    "loss",      "val_loss", "val_reward", "base_val_loss",     "base_val_reward",
-    "grad_norm", "lr",       "tokens",     "tokens_per_second", "peak_memory_bytes"};
+    "loss",      "val_loss", "val_reward",    "base_val_loss",     "base_val_reward",
+    "grad_norm", "lr",       "tokens",        "tokens_per_second", "peak_memory_bytes",
+    "reward",    "accuracy", "margin",        "val_accuracy",      "base_val_accuracy",
+    "kl",        "entropy",  "answer_length", "equal_groups"};
 
 void add_line(History& history, const Json& line) {
   const double step = line["step"];

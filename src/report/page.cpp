@@ -51,7 +51,15 @@ constexpr Chart kLossByTokens{
 constexpr std::pair<const char*, Chart> kCharts[] = {
     {"loss", {.title = "Loss", .from_zero = false, .noisy = true}},
     {"val_loss", {.title = "Validation loss", .from_zero = false}},
+    {"reward", {.title = "Reward", .noisy = true}},
     {"val_reward", {.title = "Validation reward"}},
+    {"margin", {.title = "Margin of the chosen answer", .noisy = true}},
+    {"accuracy", {.title = "Preference accuracy", .noisy = true}},
+    {"val_accuracy", {.title = "Validation accuracy"}},
+    {"kl", {.title = "KL from the reference", .noisy = true}},
+    {"entropy", {.title = "Entropy", .noisy = true}},
+    {"answer_length", {.title = "Tokens in an answer", .noisy = true}},
+    {"equal_groups", {.title = "Share of groups with equal rewards", .noisy = true}},
     {"lr", {.title = "Learning rate"}},
     {"grad_norm", {.title = "Gradient norm", .noisy = true}},
     {"tokens_per_second", {.title = "Tokens a second", .noisy = true}},
@@ -165,7 +173,7 @@ std::string gains(const std::vector<History>& runs) {
   std::vector<Row> rows;
   for (size_t index = 0; index < runs.size(); ++index) {
     const std::optional<Outcome>& outcome = runs[index].outcome;
-    if (!outcome || !outcome->figures.contains("val_loss")) continue;
+    if (!outcome || !has_held_out_figures(outcome->figures)) continue;
     Row& row = rows.emplace_back(
         Row{coloured_name(runs, index), fmt::format("{} of {}", outcome->step, outcome->last_step)});
     for (const char* field : {"val_loss", "val_reward"}) {

@@ -1,4 +1,4 @@
-// Scores answers by a preset or by the user's command, without ever waiting long.
+// Scores answers by any kind of reward, without ever waiting long.
 #pragma once
 
 #include <chrono>
@@ -12,22 +12,30 @@
 
 namespace braise {
 
-// A reward command has died, hung or replied with nonsense. The message names it.
+// A reward has died, hung or replied with nonsense. The message names it.
 class RewardFailure : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };
 
+using Variables = std::map<std::string, std::string>;
+
 class Scorer {
  public:
-  using OnReward = std::function<void(double)>;
+  // One of the two is called, during submit() or a later wait().
+  struct Receiver {
+    std::function<void(double)> on_reward;
+    // For one answer that a server would not score, even when asked again.
+    std::function<void(const std::string& cause)> on_failure = [](const std::string& cause) {
+      throw RewardFailure(cause);
+    };
+  };
 
   virtual ~Scorer() = default;
 
-  // `on_reward` is called now, or during a later wait().
-  virtual void submit(const Question& question, const std::string& answer, OnReward on_reward) = 0;
+  virtual void submit(const Question& question, const std::string& answer, Receiver receiver) = 0;
 
-  // Works for at most `time`, and returns whether all have their reward. The command's time limit runs only
+  // Works for at most `time`, and returns whether all have been received. A command's time limit runs only
   // once `all_submitted`. Throws RewardFailure, after which the scorer is of no use. SIGPIPE must be ignored.
   virtual bool wait(std::chrono::milliseconds /*time*/, bool /*all_submitted*/) { return true; }
 
@@ -35,11 +43,22 @@ class Scorer {
   virtual void close() {}
 };
 
-// A command starts now, with `environment` added to ours. Refuses one that is not there.
-std::unique_ptr<Scorer> make_scorer(const RewardSpec& reward,
-                                    const std::map<std::string, std::string>& environment);
+// A command starts now, with `environment` added to ours. Refuses a reward that lacks its program or
+// credentials.
+std::unique_ptr<Scorer> make_scorer(const RewardSpec& reward, const Variables& environment);
+
+// Each makes the scorer of one part.
+using MakeScorer = std::unique_ptr<Scorer>(const RewardPart& part, const RewardSpec& reward,
+                                           const Variables& environment);
+MakeScorer make_command_scorer, make_remote_scorer;
 
 // Refuses, by its place, a question that the reward cannot score.
 void check_can_score(const RewardSpec& reward, std::span<const Question> questions);
+
+// What a command or an address is sent for one answer.
+Json reward_request(int64_t id, const Question& question, const std::string& answer);
+
+// Nothing unless `value` is a finite number, false or true.
+std::optional<double> as_reward(const Json& value);
 
 }  // namespace braise

@@ -113,7 +113,8 @@ std::vector<fs::path> earlier_files(const Job& job) {
   }
   if (owns_final_export(job)) paths.emplace_back(job.checkpoint.final_export_dir);
   for (const char* kind : kSaveFolders) std::ranges::move(own_saves(job, kind), std::back_inserter(paths));
-  for (const char* name : {kOutcomeFile, kModelLink, kAdapterLink, kRecipeFile, kJobFile})
+  for (const char* name :
+       {kOutcomeFile, kReferenceScoresFile, kModelLink, kAdapterLink, kRecipeFile, kJobFile})
     paths.push_back(run_dir / name);
   std::erase_if(paths, [](const fs::path& path) { return !is_present(path); });
   return paths;
@@ -181,7 +182,8 @@ void check_nothing_is_overwritten(const Job& job, bool moving_aside) {
   }
   if (moving_aside) return;
   const bool ours = !list_checkpoints(job.checkpoint.dir).empty() || readable_run_job(run_dir);
-  for (const std::string_view name : {kJobFile, kRecipeFile, kOutcomeFile, kModelLink, kAdapterLink}) {
+  for (const std::string_view name :
+       {kJobFile, kRecipeFile, kOutcomeFile, kReferenceScoresFile, kModelLink, kAdapterLink}) {
     const fs::path path = run_dir / name;
     const bool must_be_link = name == kModelLink || name == kAdapterLink;
     if (is_present(path) && (!ours || (must_be_link && !fs::is_symlink(path)))) {

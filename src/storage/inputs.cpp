@@ -130,6 +130,7 @@ void fetch_inputs(const Job& job) {
     if (job.buckets.inputs.contains(copy)) fetch_model(job.buckets.inputs.at(copy), copy, with_weights);
   };
   fetch(job.model.weights_dir, true);
+  if (job.guide) fetch(job.guide->model.weights_dir, true);
   if (job.lora) fetch(job.lora->initial_adapter, true);
   if (job.data.tokenizer != job.model.weights_dir) fetch(job.data.tokenizer, false);
   fetch(job.data.chat_template, false);

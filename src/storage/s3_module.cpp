@@ -1,4 +1,4 @@
-// The S3 client, on Arrow's S3 file system.
+// The S3 client, on Arrow's S3 file system, and the credentials that it finds.
 #include "storage/s3_module.h"
 
 #include <arrow/buffer.h>
@@ -9,6 +9,8 @@
 #include <deque>
 #include <mutex>
 #include <stdexcept>
+
+#include "formats/aws/credentials.h"
 
 namespace braise {
 namespace {
@@ -39,8 +41,8 @@ Value take(arrow::Result<Value> result) {
 
 // Runs on the main thread, which fetches inputs and checkpoints before any other thread has work. The SDK's
 // SSO client does not get these certificate settings, so an SSO profile needs credential_process.
-void start_sdk(const S3Connection& connection) {
-  if (!connection.certificates.empty()) check(arrow::fs::Initialize({connection.certificates, ""}));
+void start_sdk(const std::string& certificates) {
+  if (!certificates.empty()) check(arrow::fs::Initialize({certificates, ""}));
   arrow::fs::S3GlobalOptions options = arrow::fs::S3GlobalOptions::Defaults();
   options.install_sigpipe_handler = true;
   check(arrow::fs::InitializeS3(options));
@@ -51,6 +53,8 @@ void start_sdk(const S3Connection& connection) {
   };
   thread_local const Shutdown shutdown;
 }
+
+std::once_flag sdk_started;
 
 S3Object describe(const arrow::fs::FileInfo& info) {
   return {info.path(), info.size(),
@@ -141,9 +145,20 @@ class ArrowS3 : public S3Client {
 }  // namespace
 
 S3Client* braise_open_s3(const S3Connection& connection) {
-  static std::once_flag started;
-  std::call_once(started, start_sdk, connection);
+  std::call_once(sdk_started, start_sdk, connection.certificates);
   return new ArrowS3(connection);
+}
+
+void braise_find_aws_credentials(const std::string& certificates, AwsCredentials& found) {
+  std::call_once(sdk_started, start_sdk, certificates);
+  // It is never destroyed, since the SDK is shut down first.
+  static const auto* const options = new arrow::fs::S3Options(arrow::fs::S3Options::Defaults());
+  // Arrow gives one part at a time, and they may be renewed in between.
+  AwsCredentials before;
+  do {
+    before =
+        std::exchange(found, {options->GetAccessKey(), options->GetSecretKey(), options->GetSessionToken()});
+  } while (before != found);
 }
 
 }  // namespace braise

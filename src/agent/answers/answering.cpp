@@ -67,10 +67,9 @@ void Answering::on_event(const Json& event) {
   const Json& kind = event.at("event");
   if (kind == "answer") {
     const size_t index = first_ * settings_.samples + event.at("index").get<size_t>();
-    AnswerDecoder decoder(tokenizer_, questions_[index / settings_.samples].encoded);
-    std::string text;
-    for (const int32_t id : event.at("ids")) text += decoder.add(id);
-    deliver(index, event.at("ids"), text + decoder.finish(), event.at("reason"));
+    const std::vector<int32_t> ids = event.at("ids");
+    deliver(index, ids, text_of_answer(ids, questions_[index / settings_.samples].encoded, tokenizer_),
+            event.at("reason"));
   } else if (kind == "likelihoods") {
     const std::vector<double> values = event.at("values");
     auto own = values.begin();

@@ -1,4 +1,4 @@
-// Answers the engine's `serving` events, as docs/engine.md describes.
+// Answers the engine's `serving` and `sampling` events, as docs/engine.md describes.
 #include "agent/answers/examiner.h"
 
 #include <algorithm>
@@ -15,7 +15,9 @@ namespace {
 constexpr int64_t kSamples = 3;
 constexpr int64_t kSampleTokens = 64;
 constexpr size_t kLongestSampleText = 600;
-constexpr auto kMoment = std::chrono::milliseconds(5);
+// While answers still come, the engine's events must not pile up. After that only the scorer has news.
+constexpr auto kWaitBetweenAnswers = std::chrono::milliseconds(1);
+constexpr auto kWaitForTheLast = std::chrono::milliseconds(250);
 
 std::string shortened(std::string text) {
   if (text.size() <= kLongestSampleText) return text;
@@ -27,15 +29,19 @@ std::string shortened(std::string text) {
 
 Examiner::Examiner(Job job, std::map<std::string, std::string> environment)
     : job_(std::move(job)), environment_(std::move(environment)) {
+  if (job_.objective.grpo) {
+    tokenizer_ = load_tokenizer(job_);
+    check_training_prompts(job_, *tokenizer_);
+  }
   const std::optional<RewardSpec>& reward = job_.validation.reward;
   // With sharded weights each token costs a gather of the whole model, which a mere sample does not repay.
   const bool wants_samples = !job_.model.weights_dir.empty() && job_.parallel.world() == 1;
   const auto read = [&] {
     if (job_.validation.share == 0 || job_.data.validation_shards.empty() || job_.data.tokenizer.empty())
       return;
-    tokenizer_ = load_tokenizer(job_);
+    if (!tokenizer_) tokenizer_ = load_tokenizer(job_);
     questions_ = read_validation_questions(
-        {job_, *tokenizer_, style_in_training(job_, *tokenizer_), reward && reward->preset == "choice"},
+        {job_, *tokenizer_, style_in_training(job_, *tokenizer_), reward && reward->is_by_choice()},
         reward ? job_.validation.max_answers : kSamples);
   };
   if (!reward) {
@@ -43,7 +49,8 @@ Examiner::Examiner(Job job, std::map<std::string, std::string> environment)
     return;
   }
   read();
-  if (questions_.empty())
+  // GRPO needs its reward for training, whether or not any prompt could be held out.
+  if (questions_.empty() && !job_.objective.grpo)
     refuse(
         "model.objective.reward needs held-out chats or pairs, and there are none; name some in "
         "model.data.val_dir");
@@ -51,13 +58,20 @@ Examiner::Examiner(Job job, std::map<std::string, std::string> environment)
 }
 
 void Examiner::reset() {
-  if (answering_) scorer_.reset();
+  if (answering_ || rollouts_) scorer_.reset();
+  rollouts_.reset();
   answering_.reset();
   failure_.clear();
 }
 
 void Examiner::on_event(const Json& event) {
-  if (event.at("event") != "serving") {
+  const Json& kind = event.at("event");
+  if (kind == "sampling") {
+    start_scorer();
+    rollouts_.emplace(event, job_.objective.grpo.value(), *tokenizer_);
+  }
+  if (kind == "sampled") rollouts_.value().add(event, scorer_.get());
+  if (kind != "serving") {
     if (answering_) answering_->on_event(event);
     return;
   }
@@ -69,32 +83,49 @@ void Examiner::on_event(const Json& event) {
                        settings);
     return;
   }
-  if (!scorer_)
-    failure_ = refusal_of([&] { scorer_ = make_scorer(job_.validation.reward.value(), environment_); });
+  start_scorer();
   answering_.emplace(questions_, *tokenizer_, settings, [this](const Question& question, Answer& answer) {
     show_status(fmt::format("Validating: {} of {} answered", answering_->answered(),
                             count_of(std::ssize(questions_), "record")));
     if (!scorer_) return;
-    scorer_->submit(question, answer.text, [this, &answer](double reward) {
-      answer.reward = reward;
-      has_news_ = true;
-    });
+    scorer_->submit(question, answer.text, {[&answer](double reward) { answer.reward = reward; }});
   });
 }
 
-std::string Examiner::more_input() {
-  if (!answering_) return "";
-  bool is_scored = true;
+void Examiner::start_scorer() {
+  const RewardSpec& reward =
+      job_.objective.grpo ? job_.objective.grpo->reward : job_.validation.reward.value();
+  if (!scorer_) failure_ = refusal_of([&] { scorer_ = make_scorer(reward, environment_); });
+}
+
+// True also once it has failed.
+bool Examiner::wait_for_scorer(bool all_submitted) {
   try {
-    if (scores_ && scorer_)
-      is_scored = scorer_->wait(answering_->is_done() ? 20 * kMoment : kMoment, answering_->is_done());
+    return !scorer_ || scorer_->wait(all_submitted ? kWaitForTheLast : kWaitBetweenAnswers, all_submitted);
   } catch (const RewardFailure& failure) {
     failure_ = failure.what();
-    scorer_.reset();  // The next validation starts it again.
+    scorer_.reset();  // Its next use starts it again.
+    return true;
   }
+}
+
+// A scorer's time is bounded, so an empty line keeps a slow one from looking like a hung job.
+std::string Examiner::reply_to_rollouts() {
+  const bool has_all = rollouts_.value().has_all_answers();
+  const bool is_scored = wait_for_scorer(has_all);
+  if (!has_all || !is_scored) return has_all ? "\n" : "";
+  const Json reply =
+      failure_.empty() ? rollouts_.value().reply() : Json{{"error", std::exchange(failure_, {})}};
+  rollouts_.reset();
+  return json_text(reply) + "\n";
+}
+
+std::string Examiner::more_input() {
+  if (rollouts_) return reply_to_rollouts();
+  if (!answering_) return "";
+  const bool is_scored = !scores_ || wait_for_scorer(answering_->is_done());
   if (!answering_->is_done()) return answering_->next_request();
-  // A slow reward must not look like a hung job.
-  if (!is_scored) return std::exchange(has_news_, false) ? "\n" : "";
+  if (!is_scored) return "\n";
   const Json found = !failure_.empty() ? Json{{"error", std::exchange(failure_, {})}}
                      : scores_         ? rewards_found()
                                        : samples_found();
@@ -116,9 +147,8 @@ Json Examiner::samples_found() const {
   Json samples = Json::array();
   for (const Answer& answer : answering_.value().answers()) {
     const Question& question = questions_[samples.size()];
-    const Json& asked = question.prompt.is_array() ? question.prompt.back()["content"] : question.prompt;
     samples.push_back(
-        {{"prompt", shortened(asked)},
+        {{"prompt", shortened(last_message(question))},
          {"reference", shortened(question.references.empty() ? "" : question.references.front())},
          {"answer", shortened(answer.text + (answer.reason == "length" ? "..." : ""))}});
   }

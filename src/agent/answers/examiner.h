@@ -1,8 +1,9 @@
-// Node 0's part in validation: it has the training engine answer held-out prompts, and scores the answers.
+// Node 0's part in a training engine's answers: it asks the held-out prompts, and scores those answers and
+// GRPO's.
 #pragma once
 
 #include "agent/answers/answering.h"
-#include "rewards/scorer.h"
+#include "agent/answers/rollout_scoring.h"
 
 namespace braise {
 
@@ -21,6 +22,9 @@ class Examiner {
   void reset();
 
  private:
+  void start_scorer();
+  bool wait_for_scorer(bool all_submitted);
+  std::string reply_to_rollouts();
   Json rewards_found() const;
   Json samples_found() const;
 
@@ -29,9 +33,9 @@ class Examiner {
   std::unique_ptr<const TextModel> tokenizer_;
   std::vector<Question> questions_;
   std::optional<Answering> answering_;
-  std::unique_ptr<Scorer> scorer_;  // It holds references into `answering_`.
+  std::optional<RolloutScoring> rollouts_;
+  std::unique_ptr<Scorer> scorer_;  // It holds references into those two.
   bool scores_ = false;
-  bool has_news_ = false;
   std::string failure_;
 };
 

@@ -181,7 +181,7 @@ class MlflowSink : public EventSink {
       const Json line = Json::parse(text, nullptr, /*allow_exceptions=*/false);
       const int64_t own = line.is_object() ? line.value("step", int64_t{0}) : 0;
       const bool is_newest = file.peek() == std::ifstream::traits_type::eof();
-      const bool is_due = own == 1 || (period > 0 && own % period == 0) || line.contains("val_loss") ||
+      const bool is_due = own == 1 || (period > 0 && own % period == 0) || has_held_out_figures(line) ||
                           (is_newest && is_last);
       if (is_newest && !is_due) break;  // It may turn out to be the last.
       offset += std::ssize(text) + 1;

@@ -9,6 +9,7 @@
 #include "base/folders.h"
 #include "base/strings.h"
 #include "base/terminal.h"
+#include "formats/outcome.h"
 
 namespace braise {
 namespace {
@@ -27,8 +28,25 @@ std::string validation_figures(const Json& event) {
   const Json by_source = event.value("val_loss_by_source", Json());
   for (const auto& [source, loss] : by_source.items())
     text += fmt::format("  ({} {:.4f})", printable(source), loss.get<double>());
-  if (event.contains("val_reward")) text += fmt::format("  val_reward {:.4f}", number(event, "val_reward"));
+  for (const char* name : {"val_accuracy", "val_reward"}) {
+    if (event.contains(name)) text += fmt::format("  {} {:.4f}", name, number(event, name));
+  }
   return text;
+}
+
+// GRPO's loss says little, and its speed lies in sampling.
+std::string training_figures(const Json& event) {
+  if (event.contains("reward")) {
+    return fmt::format("  reward {:.4f}  entropy {:.3f}  length {:.1f}{}  {:.1f}s a step",
+                       number(event, "reward"), number(event, "entropy"), number(event, "answer_length"),
+                       validation_figures(event), number(event, "step_seconds"));
+  }
+  std::string text = fmt::format("  loss {:.4f}", number(event, "loss"));
+  if (event.contains("margin"))
+    text +=
+        fmt::format("  margin {:.3f}  accuracy {:.2f}", number(event, "margin"), number(event, "accuracy"));
+  return fmt::format("{}{}  {} tokens/s", text, validation_figures(event),
+                     format_count(std::llround(number(event, "tokens_per_second"))));
 }
 
 class ProgressView : public EventSink {
@@ -81,10 +99,8 @@ class ProgressView : public EventSink {
         std::chrono::duration<double>(step_ends_.back() - step_ends_.front()).count() /
         static_cast<double>(step_ends_.size() - 1);
 
-    std::string line = fmt::format("step {}/{}  loss {:.4f}", step, max_steps_, number(event, "loss"));
-    const bool validated = event.contains("val_loss");
-    line += validation_figures(event);
-    line += fmt::format("  {} tokens/s", format_count(std::llround(number(event, "tokens_per_second"))));
+    std::string line = fmt::format("step {}/{}{}", step, max_steps_, training_figures(event));
+    const bool validated = has_held_out_figures(event);
     if (step < max_steps_) {
       line += fmt::format("  {} left",
                           format_duration(seconds_per_step * static_cast<double>(max_steps_ - step)));

@@ -34,7 +34,12 @@ void prepare_rows(SavedModel& model, const Invocation& invocation, const fs::pat
       std::ranges::none_of(std::array{"--data", "--columns", "--row-length", "--no-packing", "--tokenizer",
                                       "--ignore-fields", "--max-records"},
                            [&](const char* name) { return invocation.has(name); });
-  if (as_trained && fs::exists(data.validation_shards)) return;
+  const bool is_held_out = !invocation.has("--data") && data.validation.empty();
+  if (is_held_out && model.job.objective.grpo)
+    refuse("{} held out prompts, which have no loss; add --reward, or name other data with --data PATH",
+           display_path(model.folder));
+  if (as_trained && !model.job.objective.grpo && fs::exists(data.validation_shards)) return;
+  if (!is_held_out) model.job.objective = {};
 
   if (invocation.has("--data")) {
     data.validation = {data_path(invocation)};
@@ -131,7 +136,7 @@ Command eval_command() {
            {"--no-packing", "", "Start a new row for each record"},
            {"--max-batches", "N", "Stop the loss after this many batches"},
            {"--reward", "NAME_OR_COMMAND",
-            "Score answers: exact, contains, json, gsm8k, math, choice, or a command"},
+            "Score answers: exact, contains, json, gsm8k, math, choice, a command, a URL or a Lambda's ARN"},
            {"--reward-timeout", "SECONDS", "How long the command may take for its next reply (default 300)"},
            {"--compare", "RUN_OR_MODEL", "Score another model on the same records"},
            {"--answers", "FILE", "Where each answer goes (default: results/answers-TIME.jsonl)"}},

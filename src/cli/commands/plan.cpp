@@ -44,7 +44,7 @@ Json estimate_json(const Job& job, const Machine& machine, const StepTime& time,
                {"duration_seconds", nullptr},
                {"cost", nullptr}};
   if (machine.peak_flops == 0) return json;
-  const auto tokens = static_cast<double>(job.batch.global_rows * job.data.row_length);
+  const auto tokens = static_cast<double>(step_documents(job) * job.data.row_length);
   const auto times = [&](double factor) {
     return range(time.fastest_seconds * factor, time.slowest_seconds * factor);
   };
@@ -102,7 +102,7 @@ class Plan {
         {"data_parallel", job_.parallel.data()},
         {"global_batch_size", job_.batch.global_rows},
         {"micro_batches", RankLoad(job_).micro_batches},
-        {"tokens_per_step", job_.batch.global_rows * job_.data.row_length},
+        {"tokens_per_step", step_documents(job_) * job_.data.row_length},
         {"hardware", machine_.name},
         {"device_memory_bytes", whole(machine_.memory_bytes)},
         {"memory_bytes", memory_json(predicted_.memory)},
@@ -162,8 +162,8 @@ class Plan {
         layout.world(), layout.data(), layout.pipeline, layout.context, layout.tensor, layout.shard_degree,
         layout.expert > 1 ? fmt::format(", expert degree {}", layout.expert) : "");
     text += fmt::format("  a step        {} rows x {} = {} tokens; each rank takes {} micro-batch{} of {}\n",
-                        format_count(job_.batch.global_rows), format_count(job_.data.row_length),
-                        format_count(job_.batch.global_rows * job_.data.row_length), load.micro_batches,
+                        format_count(step_documents(job_)), format_count(job_.data.row_length),
+                        format_count(step_documents(job_) * job_.data.row_length), load.micro_batches,
                         load.micro_batches == 1 ? "" : "es", load.micro_rows);
     text += fmt::format("  recompute     {}{}{}\n", describe(predicted_.recompute, job_.model.architecture),
                         layout.pipeline > 1 ? " on the fullest stage" : "",

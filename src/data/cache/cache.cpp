@@ -65,6 +65,9 @@ std::string cache_key(const std::vector<SourceFile>& files, const Job& job, cons
   key.update_field(
       json_text(Json::array({kReaderVersion, settings, tokenizer != nullptr ? tokenizer->fingerprint() : "",
                              job.model.architecture.vocab, data.held_out_share > 0 ? job.seed : 0})));
+  if (const ObjectiveSpec& objective = job.objective; objective.rows() != RowKind::kDocuments)
+    key.update_field(
+        fmt::format("{} {}", objective.row_noun(), objective.grpo ? objective.grpo->max_new_tokens : 0));
   int64_t bytes = 0;
   for (const SourceFile& file : files) {
     key.update_field(fmt::format("{} {}", static_cast<int>(file.format),

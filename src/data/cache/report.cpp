@@ -15,9 +15,9 @@ std::string list_file_names(std::vector<std::string> paths) {
 
 void describe_split(std::string_view title, const SplitCounts& counts, const SourceReport& sources,
                     std::vector<std::string>& lines) {
-  std::string line = fmt::format("{}: {} in {}, {} ({} learned)", title, count_of(counts.records, "record"),
-                                 count_of(counts.rows, "row"), count_of(counts.tokens, "token"),
-                                 format_count(counts.labelled_tokens));
+  std::string line = fmt::format("{}: {} in {}, {}", title, count_of(counts.records, "record"),
+                                 count_of(counts.rows, "row"), count_of(counts.tokens, "token"));
+  if (counts.labelled_tokens > 0) line += fmt::format(" ({} learned)", format_count(counts.labelled_tokens));
   if (counts.truncated_records + counts.dropped_records + counts.skipped_records > 0) {
     line += fmt::format("; {} truncated, {} dropped, {} skipped", format_count(counts.truncated_records),
                         format_count(counts.dropped_records), format_count(counts.skipped_records));

@@ -22,7 +22,8 @@ using Shape = Example::Shape;
 // The first that fits is used, so a rendered `text` beside the columns that it was made from is passed over.
 const std::vector<ColumnSet> kUsualColumnSets = {
     {Shape::kTokenized, "input_ids"},
-    {Shape::kPair, "chosen", "rejected"},
+    {Shape::kPair, "chosen", "rejected", false, true},
+    {Shape::kPair, "preferred_output", "non_preferred_output", false, true},
     {Shape::kChat, "messages"},
     {Shape::kChat, "conversations"},
     {Shape::kChat, "conversation"},
@@ -44,6 +45,8 @@ std::optional<ColumnSet> chosen_column_set(const ColumnNames& columns) {
   };
   if (columns.contains("text")) return ColumnSet{Shape::kText, name("text")};
   if (columns.contains("messages")) return ColumnSet{Shape::kChat, name("messages")};
+  if (columns.contains("chosen") || columns.contains("rejected"))
+    return ColumnSet{Shape::kPair, name("chosen"), name("rejected"), false, true};
   return ColumnSet{Shape::kPair, name("prompt"), name("completion")};
 }
 
@@ -139,15 +142,20 @@ std::string describe_reading(const Example& example, const Members& members) {
   return reading;
 }
 
-}  // namespace
-
-Example read_example(Json& fields, const ExampleRules& rules) {
+Members members_of_record(Json& fields, const ExampleRules& rules) {
   if (!fields.is_object()) {
     reject("a record must be an object such as {{\"text\": \"...\"}}, but this is a JSON {}",
            fields.type_name());
   }
   Members members(fields, "");
   members.forget(rules.ignored_fields);
+  return members;
+}
+
+}  // namespace
+
+Example read_example(Json& fields, const ExampleRules& rules) {
+  Members members = members_of_record(fields, rules);
   const std::optional<ColumnSet> set = find_column_set(members, rules.columns);
   if (!set) throw BadFile(explain_unknown_columns(members.names(false), rules.columns));
 
@@ -160,9 +168,28 @@ Example read_example(Json& fields, const ExampleRules& rules) {
     read_turns(members, *set, example);
   }
   if (rules.takes_images) take_image_column(members, rules.columns, example);
-  check_leftovers(members, example);
+  check_leftovers(members, example, set->is_preference ? set->second : "");
   example.reading = describe_reading(example, members);
   return example;
+}
+
+// The record's other fields are judged beside the chosen answer alone, since they often repeat that one.
+std::array<Example, 2> read_preference_pair(Json& fields, const ExampleRules& rules) {
+  Json copy = fields;
+  Members members = members_of_record(copy, rules);
+  std::optional<ColumnSet> set = find_column_set(members, rules.columns);
+  if (!set || !set->is_preference) {
+    throw BadFile(
+        fmt::format("a preference objective needs a `chosen` and a `rejected` answer, and the fields are {}. "
+                    "If they have other "
+                    "names, set model.data.columns.chosen and model.data.columns.rejected",
+                    quoted(members.names(false))));
+  }
+  Example chosen = read_example(fields, rules);
+  Example rejected{.shape = set->shape, .messages = Json::array(), .rules = &rules};
+  std::swap(set->first, set->second);
+  read_turns(members, *set, rejected);
+  return {std::move(chosen), std::move(rejected)};
 }
 
 bool has_known_shape(const std::vector<std::string>& names, const ColumnNames& columns) {
@@ -178,6 +205,7 @@ bool may_use_column(const std::string& name, const ColumnNames& columns) {
   if (plain.empty()) return false;
   const auto uses = [&](const ColumnSet& set) { return set.first == plain || set.second == plain; };
   const std::optional<ColumnSet> chosen = chosen_column_set(columns);
+  if (chosen && chosen->is_preference) return true;  // Its prompt may have any of several names.
   return (chosen ? uses(*chosen) : std::ranges::any_of(kUsualColumnSets, uses)) ||
          is_among(plain, {"context", "system", "system_prompt", "tools", "labels", "attention_mask",
                           "completion_mask", "assistant_masks"});
@@ -208,12 +236,15 @@ void check_column_names(const ColumnNames& columns) {
   const size_t of_pair = columns.count("prompt") + columns.count("completion");
   const size_t alone = columns.count("text") + columns.count("messages");
   const size_t named = columns.size() - columns.count("images");
-  if (of_pair != named && (alone != 1 || named != 1)) {
-    refuse("model.data.columns must name `text`, or `messages`, or `prompt` and `completion`");
+  const size_t of_preference = columns.count("prompt") + columns.count("chosen") + columns.count("rejected");
+  if (of_pair != named && of_preference != named && (alone != 1 || named != 1)) {
+    refuse(
+        "model.data.columns must name `text`, or `messages`, or `prompt` with `completion` or with `chosen` "
+        "and `rejected`");
   }
   const std::optional<ColumnSet> chosen = chosen_column_set(columns);
   if (chosen && chosen->first == chosen->second) {
-    refuse("model.data.columns names one column as both prompt and completion, or an empty name");
+    refuse("model.data.columns names one column for two roles, or an empty name");
   }
 }
 

@@ -1,6 +1,7 @@
 // Example: what a Record means (text, a pair, a chat or token ids), whatever its columns are called.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -33,7 +34,7 @@ struct Example {
   Json variables;                               // For the template: `chat_template_kwargs` and `documents`.
   std::vector<bool> learned;                    // For each message.
   std::vector<std::string> unused_in_messages;  // Their fields that nothing reads.
-  bool from_preference = false;                 // A chosen answer, whose rejected one is left out.
+  bool from_preference = false;                 // One side of a preference.
   bool labelled_bad = false;
 
   // kTokenized, without padding.
@@ -50,12 +51,16 @@ struct ExampleRules {
   const std::vector<std::string>& ignored_fields;
   int64_t vocabulary_size;
   bool takes_images;
-  const TextModel* tokenizer;  // For what its template reads. May be null.
+  const TextModel* tokenizer;       // For what its template reads. May be null.
+  bool reads_both_answers = false;  // Of a preference.
 };
 
 // Rejects a record of no known shape, with a wrong value, or with a field that bears on its meaning and would
 // not reach training. The message names the field. Consumes `fields`.
 Example read_example(Json& fields, const ExampleRules& rules);
+
+// The same for the chosen and then the rejected side of a preference.
+std::array<Example, 2> read_preference_pair(Json& fields, const ExampleRules& rules);
 
 bool has_known_shape(const std::vector<std::string>& names, const ColumnNames& columns);
 bool may_use_column(const std::string& name, const ColumnNames& columns);

@@ -123,7 +123,7 @@ bool may_bear_on_meaning(std::string_view name) {
                          "reasoning", "reasoning_content", "thinking", "cot", "complex_cot"});
 }
 
-void check_leftovers(const Members& members, const Example& example) {
+void check_leftovers(const Members& members, const Example& example, std::string_view other_answer) {
   const bool has_turns = example.shape == Example::Shape::kPair || example.shape == Example::Shape::kChat;
   for (const auto& [name, field] : members.leftovers()) {
     if (holds_nothing(*field.value)) continue;
@@ -137,7 +137,8 @@ void check_leftovers(const Members& members, const Example& example) {
           "of those, name them in model.data.columns.prompt and model.data.columns.completion, or {}",
           field.name, advice_to_ignore(name));
     }
-    if (!has_turns || name == "rejected" || !(names_context(name) || looks_like_turns_or_tools(*field.value)))
+    if (!has_turns || name == other_answer ||
+        !(names_context(name) || looks_like_turns_or_tools(*field.value)))
       continue;
     if (repeats_the_messages(*field.value, example)) continue;
     reject(

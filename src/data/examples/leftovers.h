@@ -9,7 +9,7 @@ namespace braise {
 // Whether a field of this plain name may be read or rejected, beyond the columns of the shapes.
 bool may_bear_on_meaning(std::string_view name);
 
-void check_leftovers(const Members& members, const Example& example);
+void check_leftovers(const Members& members, const Example& example, std::string_view other_answer);
 
 // Rejects an image, a video or a sound that the model would never get. `by_value` also knows a file's ending.
 void check_for_media(const std::string& name, const Field& field, bool by_value);

@@ -19,8 +19,8 @@ class TurnsReader {
 
   void read(const ColumnSet& set) {
     read_history();
-    if (set.second == "rejected") {
-      read_preference();
+    if (set.is_preference) {
+      read_preference(set);
       if (example_.shape == Example::Shape::kText) return;
     } else if (set.shape == Example::Shape::kPair) {
       const Field answer = members_.require({set.second});
@@ -117,18 +117,30 @@ class TurnsReader {
     }
   }
 
-  // Only the chosen answer is learned. It follows a prompt, or ends a whole chat or text of its own.
-  void read_preference() {
+  // One of two answers. It follows a prompt, or ends a whole chat or text of its own.
+  void read_preference(const ColumnSet& set) {
     example_.from_preference = true;
-    const Field chosen = members_.require({"chosen"});
+    const Field chosen = members_.require({set.first});
+    if (example_.rules->reads_both_answers) members_.require({set.second});
     if (chosen.value->is_array() && !chosen.value->empty() && !starts_with_answer(*chosen.value)) {
       example_.shape = Example::Shape::kChat;
       append_messages(chosen, true, example_);
       std::fill(example_.learned.begin(), example_.learned.end() - 1, false);
       return;
     }
+    const ColumnNames& named = example_.rules->columns;
     const auto prompt =
-        members_.take({"prompt", "instruction", "question", "messages", "conversations", "input"});
+        named.contains("prompt")
+            ? members_.require({plain_name(named.at("prompt"))})
+            : members_.take({"prompt", "instruction", "question", "messages", "conversations", "input"});
+    // OpenAI's preference files.
+    if (prompt && prompt->value->contains("messages")) {
+      Members input = members_of(*prompt);
+      if (const auto tools = input.take({"tools"}); tools && !holds_nothing(*tools->value))
+        example_.tools = std::move(tools->list());
+      read_prompt(input.require({"messages"}), false);
+      return read_answer(chosen);
+    }
     if (prompt) {
       read_prompt(*prompt, false);
       return read_answer(chosen);

@@ -11,6 +11,8 @@ struct ColumnSet {
   std::string first;
   std::string second;          // Of a pair.
   bool takes_context = false;  // An `input` or `context` is part of the prompt, even if that repeats it.
+  bool is_preference =
+      false;  // `first` is the answer to read, and `second` the one that it is compared with.
 };
 
 void read_turns(Members& members, const ColumnSet& set, Example& example);

@@ -56,6 +56,26 @@ void show(TokenizedExample& tokenized, size_t most_tokens, Shown& shown) {
   shown.shortened = true;
 }
 
+// Shows each pair as its two sides.
+std::vector<Shown> with_pairs_apart(std::vector<Shown> records) {
+  std::vector<Shown> apart;
+  for (Shown& shown : records) {
+    if (shown.tokenized.kind != TokenizedExample::Kind::kPair) {
+      apart.push_back(std::move(shown));
+      continue;
+    }
+    const auto rejected = static_cast<int64_t>(shown.tokenized.document_starts.front());
+    for (const bool is_chosen : {true, false}) {
+      Shown& side = apart.emplace_back(shown);
+      side.source += is_chosen ? ", chosen" : ", rejected";
+      for (std::vector<int32_t>* values : {&side.tokenized.ids, &side.tokenized.labels})
+        values->erase(values->begin() + (is_chosen ? rejected : 0),
+                      is_chosen ? values->end() : values->begin() + rejected);
+    }
+  }
+  return apart;
+}
+
 // The first documents, in the order of the corpora.
 Preview preview_corpora(Job& job, int64_t limit, size_t most_tokens) {
   const PlannedCorpora corpora = plan_corpora(job, [](const std::string&) {});
@@ -137,6 +157,7 @@ Preview read_preview(Job& job, int64_t limit, size_t most_tokens, int64_t tokens
            preview.tally.explain_emptiness(job.data.row_length));
   }
   preview.reading = fmt::format("{}", fmt::join(preview.tally.readings(), "; "));
+  preview.records = with_pairs_apart(std::move(preview.records));
   for (Shown& shown : preview.records) {
     if (shown.tokenized.kind != TokenizedExample::Kind::kText || shown.tokenized.ids.empty()) continue;
     shown.tokenized.labels = shown.tokenized.ids;

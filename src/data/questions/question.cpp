@@ -26,7 +26,8 @@ constexpr auto kPromptColumns =
                                                                   {"query", "response"}});
 
 // In the order in which they are believed. A chat's own last answer comes between the two lists.
-constexpr std::array kVerdictColumns = {"answer", "answers", "ground_truth", "answerkey", "target"};
+constexpr std::array kVerdictColumns = {"answer",           "answers",   "ground_truth",
+                                        "reference_answer", "answerkey", "target"};
 constexpr std::array kAnswerColumns = {"completion", "output", "response", "solution", "label"};
 constexpr std::array kWorkingColumns = {"rationale", "reasoning", "reasoning_content", "cot", "complex_cot"};
 
@@ -105,11 +106,15 @@ class QuestionReader {
         lists_answers_ |= std::string_view(name) == "answers";
       }
     };
+    // verl's rows.
+    if (const Json rule = take_column(fields_, "reward_model");
+        verdict_.is_null() && rule.contains("ground_truth"))
+      verdict_ = rule["ground_truth"];
     Json working;
     take_first(kVerdictColumns, verdict_);
     take_first(kAnswerColumns, answer_);
     take_first(kWorkingColumns, working);
-    if (columns_.contains("prompt")) {
+    if (columns_.contains("prompt") && !columns_.contains("chosen") && !columns_.contains("rejected")) {
       fields_[columns_.try_emplace("completion", "completion").first->second] = "?";
       return;
     }
@@ -119,7 +124,8 @@ class QuestionReader {
       return field && !field->value->is_null();
     };
     if (columns_.size() > columns_.count("images") ||
-        std::ranges::any_of(std::array{"messages", "conversations", "conversation", "chosen"}, has))
+        std::ranges::any_of(
+            std::array{"messages", "conversations", "conversation", "chosen", "preferred_output"}, has))
       return;
     const auto* pair =
         std::ranges::find_if(kPromptColumns, has, [](const auto& names) { return names.first; });
@@ -234,6 +240,20 @@ class QuestionReader {
 
 Question read_question(Json record, const RecordLocation& location, const QuestionRules& rules) {
   return QuestionReader(std::move(record), location, rules).read();
+}
+
+std::string last_message(const Question& question) {
+  return as_text(question.prompt.is_array() ? question.prompt.back()["content"] : question.prompt);
+}
+
+Json without_binary(const Json& value) {
+  if (value.is_binary() ||
+      (value.is_string() && find_invalid_utf8(value.get_ref<const std::string&>()) != std::string::npos))
+    return nullptr;
+  if (!value.is_structured()) return value;
+  Json copy = value;
+  for (Json& inner : copy) inner = without_binary(inner);
+  return copy;
 }
 
 bool is_prompt_column(const std::string& name, const ColumnNames& columns) {

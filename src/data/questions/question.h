@@ -34,6 +34,12 @@ struct QuestionRules {
 // holds about the answer.
 Question read_question(Json record, const RecordLocation& location, const QuestionRules& rules);
 
+// The text of the prompt, or of a chat's last message before the answer.
+std::string last_message(const Question& question);
+
+// With null for the bytes of images and for broken text, which JSON cannot hold.
+Json without_binary(const Json& value);
+
 // Whether a column of this name is enough for a question.
 bool is_prompt_column(const std::string& name, const ColumnNames& columns);
 

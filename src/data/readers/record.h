@@ -17,7 +17,7 @@ class TextModel;
 
 inline constexpr size_t kMaxRecordBytes = size_t{64} << 20;
 
-// model.data.columns: "text", "prompt", "completion", "messages" or "images" -> the user's name.
+// model.data.columns: a role, such as "prompt" -> the user's name for that column.
 using ColumnNames = std::map<std::string, std::string>;
 
 // One record is wrong and the next may be fine, so skip_bad_records applies. The catcher adds the location.

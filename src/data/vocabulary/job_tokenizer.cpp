@@ -17,6 +17,17 @@ int64_t ordinary_ids(const Tokenizer& tokenizer) {
   return end;
 }
 
+// "" if there is none. An instruct model's tokenizer may rename the reserved tokens of its base.
+std::string first_difference(const Tokenizer& given, const Tokenizer& theirs) {
+  for (int32_t id = 0; id < theirs.id_limit(); ++id) {
+    if (theirs.token(id) == given.token(id) || theirs.added().contains(id) || theirs.token(id).empty())
+      continue;
+    return fmt::format("it has {:?} for the id {}, and their own has {:?}", given.token(id), id,
+                       theirs.token(id));
+  }
+  return "";
+}
+
 void fit_vocabulary(Job& job, const TextModel& tokenizer) {
   Architecture& model = job.model.architecture;
   const int64_t rows = embedding_rows(model);
@@ -86,13 +97,32 @@ void check_tokenizer_belongs(const Job& job) {
   // One that we cannot read may be why another was named.
   const auto own = unless_refused([&] { return std::make_shared<TextModel>(weights); });
   if (!own) return;
-  const Tokenizer& theirs = (*own)->tokenizer();
-  // An instruct model's tokenizer may rename the reserved tokens of its base.
-  for (int32_t id = 0; id < theirs.id_limit(); ++id) {
-    const std::string_view other = given.tokenizer().token(id);
-    if (theirs.token(id) == other || theirs.added().contains(id) || theirs.token(id).empty()) continue;
-    refuse_it(fmt::format("it has {:?} for the id {}, and their own has {:?}", other, id, theirs.token(id)));
+  if (const std::string evidence = first_difference(given.tokenizer(), (*own)->tokenizer());
+      !evidence.empty())
+    refuse_it(evidence);
+}
+
+void check_guide_reads_alike(Job job) {
+  const ModelSpec guide = job.guide.value().model;
+  const std::unique_ptr<TextModel> given = load_tokenizer(job);
+  const auto refuse_it = [&](const std::string& evidence) {
+    refuse(
+        "{} does not share the vocabulary of the model in training: {}. Choose a teacher or reference with "
+        "the same tokenizer",
+        guide.source, evidence);
+  };
+  if (!given || !has_tokenizer(guide.weights_dir)) {
+    if (guide.architecture.vocab != job.model.architecture.vocab)
+      refuse_it(fmt::format("it has {} ids, and that model {}", guide.architecture.vocab,
+                            job.model.architecture.vocab));
+    return;
   }
+  const TextModel own(guide.weights_dir);
+  if (const std::string evidence = first_difference(given->tokenizer(), own.tokenizer()); !evidence.empty())
+    refuse_it("of the job's tokenizer, " + evidence);
+  const int64_t known = std::min(own.vocabulary_size(), guide.architecture.vocab);
+  if (known < given->vocabulary_size())
+    refuse_it(fmt::format("it lacks the token {:?}", given->tokenizer().token(static_cast<int32_t>(known))));
 }
 
 }  // namespace braise

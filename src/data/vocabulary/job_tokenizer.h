@@ -15,4 +15,7 @@ std::unique_ptr<TextModel> load_tokenizer(Job& job);
 // Refuses a tokenizer whose ids mean other things to the job's starting weights.
 void check_tokenizer_belongs(const Job& job);
 
+// The same for the job's teacher or reference, which must also know every token that the job adds.
+void check_guide_reads_alike(Job job);
+
 }  // namespace braise

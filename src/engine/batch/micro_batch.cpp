@@ -21,13 +21,15 @@ struct Token {
   int32_t position;
   int32_t target;
   int64_t number;
-  int64_t document;  // As in MicroBatch::target_documents.
+  int64_t document;      // As in MicroBatch::target_documents.
+  int64_t target_place;  // The targets before it.
 };
 
 std::vector<Token> list_tokens(std::span<const Row> rows, std::span<const int64_t> row_positions) {
   std::vector<Token> tokens;
   auto row_position = row_positions.begin();
   int64_t document = 0;
+  int64_t targets = 0;
   for (const Row& row : rows) {
     int64_t index = 0;
     for (const int32_t length : row.document_lengths) {
@@ -35,7 +37,8 @@ std::vector<Token> list_tokens(std::span<const Row> rows, std::span<const int64_
       for (int32_t position = 0; position < length; ++position, ++index) {
         is_labelled |= row.targets[index] != kNoTarget;
         tokens.push_back({row.ids[index], position, row.targets[index],
-                          (*row_position << kTokenNumberRowShift) + index, document});
+                          (*row_position << kTokenNumberRowShift) + index, document, targets});
+        targets += row.targets[index] != kNoTarget ? 1 : 0;
       }
       document += is_labelled ? 1 : 0;
     }
@@ -108,7 +111,7 @@ MicroBatch make_micro_batch(std::span<const Row> rows, std::span<const int64_t> 
   const Token padding{all[0].id, 0, kNoTarget, all[0].number};
   std::vector<Token> tokens;
   std::vector<int32_t> positions, targets;
-  std::vector<int64_t> numbers, labelled, documents;
+  std::vector<int64_t> numbers, labelled, places, documents;
   for (const int64_t index : share.tokens) {
     const Token& token = tokens.emplace_back(index == ContextShare::kPadding ? padding : all[index]);
     positions.push_back(token.position);
@@ -116,7 +119,10 @@ MicroBatch make_micro_batch(std::span<const Row> rows, std::span<const int64_t> 
     if (token.target == kNoTarget) continue;
     labelled.push_back(std::ssize(tokens) - 1);
     targets.push_back(token.target);
-    documents.push_back(token.document);
+    places.push_back(token.target_place);
+  }
+  for (const Token& token : all) {
+    if (token.target != kNoTarget) documents.push_back(token.document);
   }
   MicroBatch batch{.positions = on_device(positions, device),
                    .token_numbers = on_device(numbers, device),
@@ -125,6 +131,7 @@ MicroBatch make_micro_batch(std::span<const Row> rows, std::span<const int64_t> 
                    .labelled = labelled.size() == tokens.size() ? Tensor() : on_device(labelled, device),
                    .targets = on_device(targets, device),
                    .target_documents = on_device(documents, device),
+                   .target_places = mesh.context.size() > 1 ? on_device(places, device) : Tensor(),
                    .position_limit = std::ranges::max(lengths)};
   for (const Row& row : rows) batch.labelled_documents += measure(row).labelled_documents;
   if (training && model.routing_totals().defined()) batch.grid = make_row_grid(rows, share.tokens, device);

@@ -29,24 +29,25 @@ RowShare::RowShare(const Model& model, const Job& job, const FlopCounter& count_
       rows_(std::move(rows)),
       training_(training),
       // On a GPU, shared prefixes would need an attention route that start-up has not checked.
-      shares_prefixes_(model.target().device.is_cpu() && may_share_prefixes(job, training)) {
+      shares_prefixes_(model.target().device.is_cpu() && may_share_prefixes(job, training)),
+      row_counts_(rows_.positions.size()) {
+  if (row_counts_.empty()) return;
   const Mesh& mesh = model.target().mesh;
-  std::vector<TokenCounts> row_counts(rows_.positions.size());
   const Range part = share_of(rows_.positions.size(), mesh.size(), mesh.rank());
   for (int64_t index = part.begin; index < part.end; ++index)
-    row_counts[index] =
+    row_counts_[index] =
         measure(rows_.read(rows_.positions.begin + index), model.architecture().sliding_window);
   // A row's counts are zero on all ranks but one, so summing their bits as integers copies them to all.
   constexpr int64_t kWords = sizeof(TokenCounts) / sizeof(int64_t);
-  mesh.hosts.all_reduce_(at::from_blob(row_counts.data(), {rows_.positions.size() * kWords}, at::kLong));
-  for (const TokenCounts& row : row_counts) counts_ += row;
+  mesh.hosts.all_reduce_(at::from_blob(row_counts_.data(), {rows_.positions.size() * kWords}, at::kLong));
+  for (const TokenCounts& row : row_counts_) counts_ += row;
 
   const std::vector<RowSize> sizes = c10::fmap(
-      row_counts, [&](const TokenCounts& row) { return RowSize{row.tokens, row.images, count_flops(row)}; });
+      row_counts_, [&](const TokenCounts& row) { return RowSize{row.tokens, row.images, count_flops(row)}; });
   const MicroBatchCapacity capacity{.rows = training ? job.batch.micro_rows : job.validation.micro_rows,
                                     .row_tokens = job.data.row_length,
                                     .row_images = std::max<int64_t>(1, job.data.images_per_row),
-                                    .in_grid = training && model.routing_totals().defined()};
+                                    .in_grid = training && model.architecture().experts > 0};
   const int64_t fewest = std::max<int64_t>(1, kMicroBatchesPerStage * (mesh.layout.pipeline - 1));
   own_ = assign_rows(sizes, mesh.layout.data(), capacity, fewest)[mesh.coordinates.data];
 }
@@ -54,10 +55,16 @@ RowShare::RowShare(const Model& model, const Job& job, const FlopCounter& count_
 MicroBatch RowShare::micro_batch(int64_t index) const {
   std::vector<Row> rows;
   std::vector<int64_t> positions;
-  for (const int64_t row : own_[index])
+  RowValues values;
+  for (const int64_t row : own_[index]) {
     rows.push_back(rows_.read(positions.emplace_back(rows_.positions.begin + row)));
+    for (const auto& [name, own] : rows_.values ? rows_.values(positions.back()) : RowValues())
+      values[name].insert(values[name].end(), own.begin(), own.end());
+  }
   if (rows.empty()) rows.push_back(unlabelled_row(rows_.read(positions.emplace_back(rows_.positions.begin))));
-  return make_micro_batch(rows, positions, model_, training_, shares_prefixes_);
+  MicroBatch batch = make_micro_batch(rows, positions, model_, training_, shares_prefixes_);
+  for (const auto& [name, all] : values) batch.values[name] = on_device(all, model_.target().device);
+  return batch;
 }
 
 }  // namespace braise

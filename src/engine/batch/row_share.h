@@ -10,14 +10,19 @@
 
 namespace braise {
 
+// What an objective attaches to a row, by name. They become MicroBatch::values.
+using RowValues = std::map<std::string, std::vector<double>>;
+
 // The rows of a step or a validation pass.
 struct RowSource {
   // A position is in the run's series of rows, or in the validation set. All ranks must read alike.
   std::function<Row(int64_t position)> read;
   Range positions;
+  std::function<RowValues(int64_t position)> values;  // May be empty.
 };
 
-// This data-parallel rank's micro-batches of a step or a validation pass. All ranks have equally many.
+// This data-parallel rank's micro-batches of a step or a validation pass. All ranks have equally many, and
+// none if there is no row.
 class RowShare {
  public:
   // All ranks call it together. Each reads only its part of the rows, and they pool the sizes.
@@ -26,14 +31,18 @@ class RowShare {
   const TokenCounts& counts() const { return counts_; }  // Of all ranks.
   int64_t micro_batches() const { return std::ssize(own_); }
   MicroBatch micro_batch(int64_t index) const;
+  // Rows are counted from the first.
+  const std::vector<int64_t>& rows_of(int64_t micro_batch) const { return own_[micro_batch]; }
+  const std::vector<TokenCounts>& row_counts() const { return row_counts_; }
 
  private:
   const Model& model_;
   RowSource rows_;
   bool training_;
   bool shares_prefixes_;
+  std::vector<TokenCounts> row_counts_;
   TokenCounts counts_;
-  std::vector<std::vector<int64_t>> own_;  // The rows of each micro-batch, counted from the first.
+  std::vector<std::vector<int64_t>> own_;
 };
 
 // On the first stage: picks those of the batch's `tokens` that this rank's range of the vocabulary holds.

@@ -3,9 +3,11 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <utility>
 
 #include "arch/vision.h"
+#include "base/numbers.h"
 #include "base/random.h"
 #include "formats/tokens/shard_mix.h"
 
@@ -96,6 +98,32 @@ Row TrainingRows::synthetic_row(int64_t position) const {
           {static_cast<int32_t>(job_.data.row_length)}};
   if (job_.model.architecture.vision) add_synthetic_images(row, job_);
   return row;
+}
+
+std::vector<ValidationPart> validation_parts(const TokenShards& shards, const Job& job) {
+  std::vector<ValidationPart> parts;
+  const ShardMix* mix = shards.mix();
+  for (size_t source = 0; mix != nullptr && source < mix->sources().size(); ++source)
+    parts.push_back({mix->sources()[source].name, &mix->shards(source)});
+  if (mix == nullptr) parts.push_back({"", &shards});
+  const ValidationSpec& spec = job.validation;
+  const double share = spec.share > 0 ? std::min(spec.share, 1.0) : 1.0;
+  // The sources share the limit on batches.
+  const int64_t most = divide_up(spec.max_batches * spec.micro_rows * job.parallel.data(), std::ssize(parts));
+  for (ValidationPart& part : parts) {
+    part.rows = static_cast<int64_t>(std::ceil(share * static_cast<double>(part.shards->rows())));
+    if (most > 0) part.rows = std::min(part.rows, most);
+  }
+  return parts;
+}
+
+std::array<int64_t, 2> targets_of_pair(const Row& pair) {
+  const TokenCounts counts = measure(pair);
+  if (pair.document_lengths.size() != 2 || counts.labelled_documents != 2)
+    refuse("a preference objective needs rows of pairs; prepare the data under that objective");
+  const int64_t length = pair.document_lengths.front();
+  const int64_t chosen = length - std::count(pair.targets.begin(), pair.targets.begin() + length, kNoTarget);
+  return {chosen, counts.labelled_tokens - chosen};
 }
 
 TokenCounts measure(const Row& row, int64_t sliding_window) {

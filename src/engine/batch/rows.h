@@ -1,6 +1,7 @@
-// The training rows in their shuffled order, and the token counts of a row.
+// The training rows in their shuffled order, the validation rows, and the token counts of a row.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -33,6 +34,17 @@ class TrainingRows {
   const Job& job_;
   std::unique_ptr<TokenShards> shards_;
 };
+
+// The first rows of one source of the held-out data. Every pass reads the same ones.
+struct ValidationPart {
+  std::string name;  // Empty unless the data is a mix.
+  const TokenShards* shards;
+  int64_t rows;
+};
+std::vector<ValidationPart> validation_parts(const TokenShards& shards, const Job& job);
+
+// How many targets the chosen and the rejected answer have. Refuses a row that is no pair.
+std::array<int64_t, 2> targets_of_pair(const Row& pair);
 
 TokenCounts measure(const Row& row, int64_t sliding_window = 0);
 

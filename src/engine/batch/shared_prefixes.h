@@ -1,5 +1,5 @@
-// Chats that begin alike, as with one system prompt, have the same activations there. A micro-batch computes
-// such a prefix once, and the other documents attend to its keys and values.
+// Chats that begin alike, as with one system prompt or two answers to a prompt, have the same activations
+// there. A micro-batch computes such a prefix once, and the other documents attend to its keys and values.
 #pragma once
 
 #include <optional>

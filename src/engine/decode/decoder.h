@@ -23,11 +23,14 @@ struct GenerationSettings {
   int64_t samples = 1;  // For each prompt. They share its prefill, and the pages that it fills.
   int64_t max_new_tokens = 64;
   std::vector<int32_t> stop_ids;
+  int64_t max_length = 0;  // Of a prompt and its completion together. 0: no limit.
+  bool with_log_probabilities = false;
 };
 
 struct Completion {
   std::vector<int32_t> ids;
-  std::optional<int32_t> stop_id;  // It is not among `ids`. Nothing if the length ran out.
+  std::optional<int32_t> stop_id;        // It is not among `ids`. Nothing if the length ran out.
+  std::vector<float> log_probabilities;  // If asked for: of each draw at its temperature, the stop too.
 };
 
 // Completions are numbered by prompt, and then by sample.
@@ -47,6 +50,9 @@ struct DecoderLimits {
   int64_t sequences = 0;
   int64_t cached_tokens = 0;  // Likewise. 0: what half of the free memory holds.
 };
+
+// The default of DecoderLimits::cached_tokens. All ranks call it together, and get that of the fullest.
+int64_t cached_tokens_that_fit(const Model& model);
 
 // It runs in any layout. All ranks make the same calls, and get the same results. The ranks along data x
 // context each take a share of the prompts.

@@ -11,25 +11,32 @@
 #include "engine/decode/passes.h"
 #include "engine/kernels/device.h"
 #include "engine/model/image_batch.h"
+#include "plan/sampling.h"
 
 namespace braise {
 namespace {
 
-// Past these sizes a step takes longer in proportion.
-constexpr int64_t kCpuSequences = 48;
-constexpr int64_t kGpuSequences = 256;
+// Keeps sharded weights gathered while it lives, if every rank has room. Otherwise each token gathers them.
+class HeldWeights {
+ public:
+  explicit HeldWeights(Model& model) : model_(model) { hold(bytes_to_hold(model) > 0); }
+  ~HeldWeights() { hold(false); }
 
-// What half of the free memory of the fullest rank holds. Ranks that share a copy must admit the same
-// prompts.
-int64_t tokens_that_fit(const Model& model) {
-  const auto& [kernels, mesh, device, dtype] = model.target();
-  const Architecture& architecture = model.architecture();
-  const int64_t free = free_memory(device, mesh.layout.devices);
-  const int64_t token_bytes = divide_up(architecture.layers, mesh.layout.pipeline) * 2 *
-                              divide_up(architecture.kv_heads, mesh.layout.tensor) * architecture.head_dim *
-                              static_cast<int64_t>(at::elementSize(dtype));
-  return std::ranges::min(mesh.exchange(free / 2 / token_bytes)).get<int64_t>();
-}
+  // 0 if they would take more than half of some rank's free memory.
+  static int64_t bytes_to_hold(const Model& model) {
+    const Mesh& mesh = model.target().mesh;
+    int64_t bytes = 0;
+    for (const Unit& unit : model.units()) bytes += unit.gathered_bytes();
+    return mesh.count(2 * bytes > free_memory(model.target().device, mesh.layout.devices)) == 0 ? bytes : 0;
+  }
+
+ private:
+  void hold(bool held) {
+    for (Unit& unit : model_.units()) unit.hold(held);
+  }
+
+  Model& model_;
+};
 
 struct Sequence {
   int64_t slot;         // Also the number of its completion.
@@ -50,10 +57,9 @@ class Generation {
         settings_(settings),
         watcher_(watcher),
         copies_(model.target().mesh),
-        max_sequences_(limits.sequences > 0             ? limits.sequences
-                       : model.target().device.is_cpu() ? kCpuSequences
-                                                        : kGpuSequences),
-        page_budget_((limits.cached_tokens > 0 ? limits.cached_tokens : tokens_that_fit(model)) /
+        max_sequences_(limits.sequences > 0 ? limits.sequences
+                                            : decoded_together(!model.target().device.is_cpu())),
+        page_budget_((limits.cached_tokens > 0 ? limits.cached_tokens : cached_tokens_that_fit(model)) /
                      kPageTokens),
         book_(page_budget_),
         next_prompt_(copies_.own),
@@ -76,9 +82,9 @@ class Generation {
   // prompt.
   int64_t token_limit(const Prompt& prompt) const {
     const Architecture& architecture = model_.architecture();
-    if (!architecture.learned_positions) return settings_.max_new_tokens;
-    return std::min(settings_.max_new_tokens,
-                    std::max<int64_t>(1, architecture.max_positions - std::ssize(prompt.ids) + 1));
+    int64_t length = settings_.max_length > 0 ? settings_.max_length : INT64_MAX;
+    if (architecture.learned_positions) length = std::min(length, architecture.max_positions + 1);
+    return std::clamp<int64_t>(length - std::ssize(prompt.ids), 1, settings_.max_new_tokens);
   }
 
   // If all its samples run to their limit.
@@ -170,15 +176,20 @@ class Generation {
     const std::vector<int64_t> keys = c10::fmap(sequences, [](const Sequence& sequence) {
       return static_cast<int64_t>(random_word(sequence.random_key, sequence.cached));
     });
-    const Tensor ids = from_last_stage(
+    const Tensor drawn =
         logits.defined() ? target.kernels.sample(logits, on_device(keys, target.device), settings_.sampling)
-                         : Tensor(),
-        {std::ssize(keys)}, at::kInt, model_);
+                         : Tensor();
+    const Tensor ids = from_last_stage(drawn, {std::ssize(keys)}, at::kInt, model_);
+    const Tensor losses =
+        settings_.with_log_probabilities
+            ? from_last_stage(losses_of_(logits, drawn), {std::ssize(keys)}, at::kFloat, model_)
+            : Tensor();
     for (size_t row = 0; row < sequences.size(); ++row) {
       const int32_t id = ids.const_data_ptr<int32_t>()[row];
       if (id < 0) fail("the model's logits are not finite; its weights have diverged or are damaged");
       Sequence& sequence = sequences[row];
       Completion& completion = completions_[sequence.slot];
+      if (losses.defined()) completion.log_probabilities.push_back(-losses.const_data_ptr<float>()[row]);
       if (std::ranges::count(settings_.stop_ids, id) > 0) {
         completion.stop_id = id;
         sequence.tokens_left = 0;
@@ -188,6 +199,14 @@ class Generation {
       --sequence.tokens_left;
       if (watcher_.on_token) watcher_.on_token(sequence.slot, id);
     }
+  }
+
+  // Undefined but on the last stage. A failed draw is negative, and is reported by the caller.
+  Tensor losses_of_(const Tensor& logits, const Tensor& drawn) const {
+    if (!logits.defined()) return {};
+    const double temperature = settings_.sampling.temperature;
+    if (temperature != 0 && temperature != 1) logits.div_(temperature);
+    return model_.target().kernels.cross_entropy_(logits, drawn.clamp_min(0), /*gradient_scale=*/0);
   }
 
   // Returns the slots of the sequences that have ended.
@@ -213,14 +232,14 @@ class Generation {
     if (copies_.count > 1) {
       Json own = Json::array();
       for (const int64_t slot : std::exchange(ended, {})) {
-        if (copies_.speaks)
-          own.push_back({slot, completions_[slot].ids, completions_[slot].stop_id.value_or(-1)});
+        const auto& [ids, stop_id, log_probabilities] = completions_[slot];
+        if (copies_.speaks) own.push_back({slot, ids, stop_id.value_or(-1), log_probabilities});
       }
       for (const Json& of_rank : model_.target().mesh.exchange(own)) {
         for (const Json& entry : of_rank) {
           const int32_t stop_id = entry[2];
-          completions_[ended.emplace_back(entry[0])] = {entry[1],
-                                                        stop_id < 0 ? std::nullopt : std::optional(stop_id)};
+          completions_[ended.emplace_back(entry[0])] = {
+              entry[1], stop_id < 0 ? std::nullopt : std::optional(stop_id), entry[3]};
         }
       }
     }
@@ -249,12 +268,23 @@ class Generation {
 
 }  // namespace
 
+// Ranks that share a copy must admit the same prompts.
+int64_t cached_tokens_that_fit(const Model& model) {
+  const auto& [kernels, mesh, device, dtype] = model.target();
+  const int64_t free = free_memory(device, mesh.layout.devices) - HeldWeights::bytes_to_hold(model);
+  const int64_t token_bytes = cached_values_per_token(model.architecture(), mesh.layout) *
+                              static_cast<int64_t>(at::elementSize(dtype));
+  return std::ranges::min(mesh.exchange(free / 2 / token_bytes)).get<int64_t>();
+}
+
 std::vector<Completion> Decoder::generate(std::span<const Prompt> prompts, const GenerationSettings& settings,
                                           const GenerationWatcher& watcher) {
   for (const Prompt& prompt : prompts) check_prompt(prompt, model_.architecture());
   if (settings.samples < 1) refuse("samples is {}, but must be at least 1", settings.samples);
-  if (settings.max_new_tokens > 0)
+  if (settings.max_new_tokens > 0) {
+    const HeldWeights held(model_);
     return Generation(model_, walk_, limits_, prompts, settings, watcher).run();
+  }
   std::vector<Completion> empty(prompts.size() * settings.samples);
   for (size_t index = 0; index < empty.size() && watcher.on_completion; ++index)
     watcher.on_completion(index, {});

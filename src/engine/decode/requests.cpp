@@ -70,15 +70,18 @@ void answer(Model& model, const Json& request) {
 
 }  // namespace
 
+Json next_request(const Mesh& mesh, std::istream& requests) {
+  std::string line;
+  // An empty line says that the other end is still at work.
+  while (mesh.rank() == 0 && line.empty() && std::getline(requests, line)) note_progress();
+  line = mesh.broadcast(line, 0);
+  return line.empty() ? Json() : parse_json(line, "the request");
+}
+
 Json serve_requests(Model& model, std::istream& requests) {
-  const Mesh& mesh = model.target().mesh;
   while (true) {
-    std::string line;
-    // An empty line says that the other end is still at work.
-    while (mesh.rank() == 0 && line.empty() && std::getline(requests, line)) note_progress();
-    line = mesh.broadcast(line, 0);
-    if (line.empty()) return nullptr;
-    const Json request = parse_json(line, "the request");
+    const Json request = next_request(model.target().mesh, requests);
+    if (request.is_null()) return nullptr;
     if (request.contains("done")) return request["done"];
     answer(model, request);
   }

@@ -1,6 +1,7 @@
 // The interface of a Block, and what a pass through the blocks gives it.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -14,6 +15,12 @@
 namespace braise {
 
 struct ImageBatch;
+
+using Tensors = std::map<std::string, Tensor>;
+
+// A loss that needs every logit, in place of the cross-entropy. It takes this rank's range of the vocabulary
+// for the labelled tokens from `first` on, and otherwise acts as Kernels::cross_entropy_().
+using LogitLoss = std::function<Tensor(const Tensor& logits, int64_t first, double gradient_scale)>;
 
 // Where a micro-batch's tokens lie in its R rows, for routers, which balance each row by itself.
 struct RowGrid {
@@ -35,20 +42,21 @@ struct MicroBatch {
   std::optional<TokenGroups> groups;  // Of `ids`, when the embedding is trained.
   Tensor labelled;                    // int64 [L]: where logits are wanted. Undefined: everywhere.
   Tensor targets;                     // int32 [L]
-  Tensor token_weights;  // fp32 [L]: of each token's loss, under HeadOutput::kLoss. Undefined: all ones.
-  // int64 [L]: each target's document, counting only the documents that have a target on some rank.
-  Tensor target_documents;
+  double temperature = 1;             // Divides the logits before their loss.
+  LogitLoss logit_loss;               // May be empty.
+  // The next three cover the A targets of all context-parallel ranks, in the rows' order.
+  Tensor target_documents;  // int64 [A]: counting only the documents that have a target
   int64_t labelled_documents = 0;
-  int64_t position_limit = 0;                // Above every position.
-  RowGrid grid;                              // Only when training a model with experts.
+  Tensors values;              // fp64: the objective's own, for each target or labelled document.
+  Tensor target_places;        // int64 [L]: this rank's among them. Undefined without context parallelism.
+  int64_t position_limit = 0;  // Above every position.
+  RowGrid grid;                // Only when training a model with experts.
   std::shared_ptr<const ImageBatch> images;  // Null if the rows have none.
   std::vector<int64_t> slots;  // Only when generating: each document's slot in the layers' caches.
   PagePlaces pages;            // Likewise.
 
   int64_t tokens() const { return positions.size(0); }
 };
-
-using Tensors = std::map<std::string, Tensor>;
 
 // Moves a tensor out, so that its memory is freed as soon as the caller is done with it. Undefined if absent.
 inline Tensor take(Tensors& tensors, const std::string& name) {
@@ -64,8 +72,9 @@ struct RoutedRows {
 
 // What the lm_head returns.
 enum class HeadOutput {
-  kLoss,              // "loss": the fp64 sum of the labelled tokens' cross-entropies, times their weights
+  kLoss,              // "loss": the fp64 sum of the labelled tokens' losses
   kLogProbabilities,  // kLogProbabilities: fp32 [L], of the targets. Backward takes their gradient.
+  kHidden,            // "hidden": [L, H], what the output matrix would multiply. No backward.
   kLogits,  // "logits": fp32 [L, V], of this tensor-parallel rank's part of the vocabulary. No backward.
 };
 inline const std::string kLogProbabilities = "log_probabilities";

@@ -282,7 +282,20 @@ void Unit::gather() {
   for (Buffer* held : {&weights_, &frozen_, &nf4_}) held->arriving.wait();
 }
 
+void Unit::hold(bool held) {
+  held_ = held;
+  release();
+}
+
+int64_t Unit::gathered_bytes() const {
+  int64_t bytes = 0;
+  for (const Buffer* held : {&weights_, &frozen_, &nf4_})
+    bytes += held->resident ? 0 : held->size * held->shard.element_size();
+  return bytes;
+}
+
 void Unit::release() {
+  if (held_) return;
   for (Buffer* held : {&weights_, &frozen_, &nf4_}) {
     if (!held->resident) free_buffer(held->whole);
   }

@@ -103,6 +103,9 @@ class Unit {
   void start_gather();
   void gather();
   void release();
+  // While it is held, release() does nothing.
+  void hold(bool held);
+  int64_t gathered_bytes() const;  // What release() frees.
   // Call after the optimizer has changed the shards.
   void weights_changed() { weights_.stale = weights_.whole.defined() && shard_group_.size() > 1; }
 
@@ -155,6 +158,7 @@ class Unit {
   Tensor whole_gradient_;
   CollectiveHandle scattering_, reducing_;
   bool step_complete_ = false;
+  bool held_ = false;
 };
 
 }  // namespace braise

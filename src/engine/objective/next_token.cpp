@@ -8,22 +8,34 @@ namespace {
 
 class NextToken : public Objective {
  public:
+  explicit NextToken(RowKind rows) : rows_(rows) {}
+
+  RowSource validation_rows(Model& /*model*/, RowSource data) override {
+    if (rows_ != RowKind::kPair) return data;
+    const auto chosen = [data](int64_t position) {
+      Row row = data.read(position);
+      row.document_lengths.resize(1);
+      row.ids.resize(row.document_lengths[0]);
+      row.targets.resize(row.document_lengths[0]);
+      return row;
+    };
+    return {chosen, data.positions};
+  }
+
   double denominator(const TokenCounts& counts) const override {
     return static_cast<double>(std::max<int64_t>(1, counts.labelled_tokens));
   }
 
-  Tensor loss(const Tensor& log_probabilities, const MicroBatch& /*batch*/) const override {
-    return log_probabilities.sum(at::kDouble).neg();
-  }
+  HeadOutput prepare(MicroBatch& /*batch*/) override { return HeadOutput::kLoss; }
 
-  bool is_sum_over_tokens() const override { return true; }
-  std::optional<Tensor> token_weights(const MicroBatch& /*batch*/) const override { return Tensor(); }
+ private:
+  RowKind rows_;
 };
 
 }  // namespace
 
-std::unique_ptr<Objective> make_next_token(const Job& /*job*/, Model& /*model*/) {
-  return std::make_unique<NextToken>();
+std::unique_ptr<Objective> make_next_token(const ObjectiveContext& context) {
+  return std::make_unique<NextToken>(context.job.objective.rows());
 }
 
 }  // namespace braise

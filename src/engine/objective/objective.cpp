@@ -2,59 +2,89 @@
 #include "engine/objective/objective.h"
 
 #include <ATen/ATen.h>
+#include <ATen/core/functional.h>
 
 #include "engine/kernels/differentiate.h"
 
 namespace braise {
 
-std::unique_ptr<Objective> make_next_token(const Job& job, Model& model);
+using MakeObjective = std::unique_ptr<Objective>(const ObjectiveContext& context);
+MakeObjective make_preference, make_distillation, make_grpo;
 
 namespace {
 
-std::unique_ptr<Objective> make_named_objective(const Job& job, Model& model) {
-  switch (job.objective.name) {
-    case ObjectiveKind::kNextToken:
-      return make_next_token(job, model);
-  }
-  fail("internal error: an objective has no implementation");
+// A context-parallel rank has only some targets of each document. Each gets them all, finds the same loss,
+// and takes its own part of the gradient.
+Tensor of_whole_documents(const Tensor& own, const MicroBatch& batch, const Mesh& mesh) {
+  if (!batch.target_places.defined()) return own.to(at::kDouble);
+  const Tensor all =
+      at::zeros(batch.target_documents.sizes(), own.options()).index_copy_(0, batch.target_places, own);
+  mesh.context.all_reduce_(all);
+  return all.to(at::kDouble);
 }
 
-// For the fused path, it also gives the batch its weights.
-HeadOutput choose_head_output(const Objective& objective, MicroBatch& batch) {
-  const std::optional<Tensor> weights = objective.token_weights(batch);
-  batch.token_weights = weights.value_or(Tensor());
-  return weights ? HeadOutput::kLoss : HeadOutput::kLogProbabilities;
+// With a `gradient_scale` of 0 it finds no gradient.
+MicroBatchLoss find_loss(const Objective& objective, Tensors outputs, const MicroBatch& batch,
+                         const Mesh& mesh, double gradient_scale) {
+  if (!mesh.is_last_stage()) return {};
+  if (!outputs.contains(kLogProbabilities))
+    return {mesh.coordinates.tensor == 0 ? take(outputs, "loss").view({1}) : Tensor()};
+  const Tensor& own = outputs[kLogProbabilities];
+  if (batch.labelled_documents == 0) return {{}, {{kLogProbabilities, own}}};
+  MicroBatchLoss found;
+  const PlainForward forward = [&](const std::vector<Tensor>& inputs) {
+    const std::vector<Tensor> sums = c10::fmap(objective.terms(inputs[0], batch),
+                                               [](const Tensor& term) { return term.sum(at::kDouble); });
+    if (mesh.coordinates.tensor == 0 && mesh.coordinates.context == 0) found.sums = at::stack(sums).detach();
+    return std::vector{sums.front()};
+  };
+  const Tensor all = of_whole_documents(own, batch, mesh);
+  if (gradient_scale == 0) {
+    forward({all});
+    return found;
+  }
+  const Tensor gradient =
+      differentiate(forward, {all}, {at::full({}, gradient_scale, all.options())}).input_gradients[0];
+  found.gradients[kLogProbabilities] =
+      (batch.target_places.defined() ? gradient.index_select(0, batch.target_places) : gradient)
+          .to(at::kFloat);
+  return found;
 }
 
 }  // namespace
 
-std::unique_ptr<Objective> make_objective(const Job& job, Model& model) {
-  std::unique_ptr<Objective> objective = make_named_objective(job, model);
-  if (job.parallel.context > 1 && !objective->is_sum_over_tokens()) {
-    refuse(
-        "the objective {} needs whole documents, and context parallelism splits them; set "
-        "model.context_parallel_degree=1",
-        json_text(job.objective.name));
+std::unique_ptr<Objective> make_objective(const ObjectiveContext& context) {
+  switch (context.job.objective.name) {
+    case ObjectiveKind::kNextToken:
+      return make_next_token(context);
+    case ObjectiveKind::kDpo:
+    case ObjectiveKind::kIpo:
+    case ObjectiveKind::kSimpo:
+    case ObjectiveKind::kOrpo:
+      return make_preference(context);
+    case ObjectiveKind::kDistill:
+      return make_distillation(context);
+    case ObjectiveKind::kGrpo:
+      return make_grpo(context);
   }
-  return objective;
+  fail("internal error: an objective has no implementation");
 }
 
-MicroBatchLoss forward_loss(const Objective& objective, Walk& walk, MicroBatch batch, GradientScales scales) {
-  const HeadOutput wanted = choose_head_output(objective, batch);
-  Tensors outputs = walk.forward(batch, wanted, scales);
-  if (!outputs.contains(kLogProbabilities)) return {take(outputs, "loss")};
-  const Tensor& log_probabilities = outputs[kLogProbabilities];
-  const Differentiated found = differentiate(
-      [&](const std::vector<Tensor>& inputs) { return std::vector{objective.loss(inputs[0], batch)}; },
-      {log_probabilities}, {at::full({}, scales.objective, log_probabilities.options())});
-  return {found.outputs[0], {{kLogProbabilities, found.input_gradients[0]}}};
+MicroBatchLoss forward_loss(Objective& objective, Walk& walk, const Mesh& mesh, MicroBatch batch,
+                            GradientScales scales) {
+  const HeadOutput wanted = objective.prepare(batch);
+  return find_loss(objective, walk.forward(batch, wanted, scales), batch, mesh, scales.objective);
 }
 
-Tensor evaluate_loss(const Objective& objective, Walk& walk, MicroBatch batch) {
-  const HeadOutput wanted = choose_head_output(objective, batch);
-  Tensors outputs = walk.infer({.batch = batch, .head_output = wanted});
-  return outputs.contains(kLogProbabilities) ? objective.loss(outputs[kLogProbabilities], batch)
-                                             : take(outputs, "loss");
+Tensor evaluate_loss(Objective& objective, Walk& walk, const Mesh& mesh, MicroBatch batch) {
+  const HeadOutput wanted = objective.prepare(batch);
+  return find_loss(objective, walk.infer({.batch = batch, .head_output = wanted}), batch, mesh, 0).sums;
+}
+
+// An accumulating index_put adds in a fixed order on every device, which index_add does not.
+Tensor sum_by_document(const Tensor& values, const MicroBatch& batch) {
+  return at::zeros({batch.labelled_documents}, values.options())
+      .index_put({batch.target_documents}, values, /*accumulate=*/true);
 }
 
 }  // namespace braise

@@ -2,55 +2,74 @@
 #pragma once
 
 #include <memory>
-#include <optional>
+#include <span>
 
 #include "engine/batch/row_share.h"
 #include "engine/model/walk.h"
 
 namespace braise {
 
-// A step's loss is the sum of loss() over all micro-batches and over the data- and context-parallel ranks,
-// divided once by denominator().
+// A step's loss is the sum of its micro-batches' losses over all ranks, divided once by denominator(). All
+// ranks make the same calls, so each may run a model.
 class Objective {
  public:
   virtual ~Objective() = default;
 
-  // The rows to train on, given the step's rows of the data. All ranks call it together, before the step, so
-  // it may run the model.
-  virtual RowSource step_rows(RowSource data) { return data; }
+  // The rows to train on, given the batch of the data that follows `completed_steps`. There may be none.
+  virtual RowSource step_rows(Model& /*model*/, RowSource data, int64_t /*completed_steps*/) { return data; }
+  virtual RowSource validation_rows(Model& /*model*/, RowSource data) { return data; }
 
-  // Positive. `counts` are those of the whole step, so no layout changes what a token weighs.
+  // Positive. `counts` are those of all the latest rows, so no layout changes what a token weighs.
   virtual double denominator(const TokenCounts& counts) const = 0;
 
-  // A scalar, from fp32 [L] log-probabilities. It must be plain ATen, since differentiate() runs it.
-  virtual Tensor loss(const Tensor& log_probabilities, const MicroBatch& batch) const = 0;
+  // Called before each micro-batch goes forward, in order. Under HeadOutput::kLoss the lm_head finds the loss
+  // by itself, and terms() is not called.
+  virtual HeadOutput prepare(MicroBatch& /*batch*/) { return HeadOutput::kLogProbabilities; }
 
-  // Whether loss() is a sum of terms that each depend on one token. A context-parallel rank has only some
-  // tokens of each document, so make_objective() refuses that layout for any other loss.
-  virtual bool is_sum_over_tokens() const { return false; }
+  // From the fp64 [A] log-probabilities of whole documents: the loss, and then one tensor for each of
+  // figures(). Each is summed. It must be plain ATen, since differentiate() runs it.
+  virtual std::vector<Tensor> terms(const Tensor& /*log_probabilities*/, const MicroBatch& /*batch*/) const {
+    return {};
+  }
+  virtual int64_t figures() const { return 0; }
+  // More fields for the line of metrics, from those sums over all the latest rows.
+  virtual Json metrics(std::span<const double> /*sums*/) const { return Json::object(); }
 
-  // If loss() is -sum(weights * log_probabilities) with weights that are known before the logits, returns
-  // them: fp32 [L], or an undefined tensor for all ones. The lm_head then finds the loss and its gradient in
-  // one pass over the logits instead of two, and loss() is not called.
-  virtual std::optional<Tensor> token_weights(const MicroBatch& /*batch*/) const { return std::nullopt; }
+  // What a checkpoint must hold for the run to go on as it would have.
+  virtual Json state() const { return nullptr; }
+  virtual void restore(const Json& /*state*/) {}
+};
 
-  // More fields for the step's line of metrics. All ranks call it together, after the step.
-  virtual Json step_metrics() { return Json::object(); }
+class ReferenceScores;
+
+// What an objective is made from. Each must outlive it.
+struct ObjectiveContext {
+  const Job& job;
+  ComputeTarget target;
+  const ReferenceScores* reference = nullptr;  // For pairs, if the objective has a reference.
 };
 
 // The objective that job.objective names.
-std::unique_ptr<Objective> make_objective(const Job& job, Model& model);
+std::unique_ptr<Objective> make_objective(const ObjectiveContext& context);
 
-// Both tensors are there only on the last pipeline stage.
+// The plain loss, whatever the job trains on. Of a pair it reads the chosen answer.
+std::unique_ptr<Objective> make_next_token(const ObjectiveContext& context);
+
 struct MicroBatchLoss {
-  Tensor loss;        // Not yet divided by the denominator.
+  // fp64 [1 + figures()]: the loss, not yet divided, and the figures. Undefined where another rank counts
+  // them.
+  Tensor sums;
   Tensors gradients;  // For Walk::backward().
 };
 
 // Takes a micro-batch forward, and leaves it in flight.
-MicroBatchLoss forward_loss(const Objective& objective, Walk& walk, MicroBatch batch, GradientScales scales);
+MicroBatchLoss forward_loss(Objective& objective, Walk& walk, const Mesh& mesh, MicroBatch batch,
+                            GradientScales scales);
 
-// The same for evaluation, which keeps nothing for backward.
-Tensor evaluate_loss(const Objective& objective, Walk& walk, MicroBatch batch);
+// The sums alone, for evaluation, which keeps nothing for backward.
+Tensor evaluate_loss(Objective& objective, Walk& walk, const Mesh& mesh, MicroBatch batch);
+
+// [labelled documents]: the sums of `values`, which has one for each target.
+Tensor sum_by_document(const Tensor& values, const MicroBatch& batch);
 
 }  // namespace braise

@@ -3,61 +3,57 @@
 
 #include <ATen/ATen.h>
 
-#include <cmath>
-
-#include "base/numbers.h"
-#include "engine/batch/row_share.h"
-#include "engine/model/walk.h"
-#include "formats/tokens/shard_mix.h"
+#include "engine/batch/rows.h"
 
 namespace braise {
 namespace {
 
-// Also returns what the loss was divided by. `sources` share the limit on batches.
-std::pair<Evaluation, double> evaluate_source(Model& model, const Objective& objective,
-                                              const TokenShards& shards, const Job& job, int64_t sources) {
-  const ValidationSpec& spec = job.validation;
-  const double share = spec.share > 0 ? std::min(spec.share, 1.0) : 1.0;
-  Evaluation result{.rows = static_cast<int64_t>(std::ceil(share * static_cast<double>(shards.rows())))};
+// Also returns what the loss was divided by.
+std::pair<Evaluation, double> evaluate_part(Model& model, Objective& objective, const ValidationPart& part,
+                                            const Job& job) {
   const Mesh& mesh = model.target().mesh;
-  if (spec.max_batches > 0)
-    result.rows =
-        std::min(result.rows, divide_up(spec.max_batches * spec.micro_rows * mesh.layout.data(), sources));
-  const RowShare own(model, job, FlopCounter(job),
-                     {[&](int64_t index) { return shards.row(index); }, {0, result.rows}},
+  const RowSource data{[&](int64_t index) { return part.shards->row(index); }, {0, part.rows}};
+  const RowShare own(model, job, FlopCounter(job), objective.validation_rows(model, data),
                      /*training=*/false);
-  const Tensor total = at::zeros({1}, model.target().options(at::kDouble));
+  const Tensor total = at::zeros({1 + objective.figures()}, model.target().options(at::kDouble));
   Walk walk(model, {});
   for (int64_t index = 0; index < own.micro_batches(); ++index) {
-    const Tensor loss = evaluate_loss(objective, walk, own.micro_batch(index));
-    if (mesh.is_last_stage() && mesh.coordinates.tensor == 0) total.add_(loss);
+    if (const Tensor sums = evaluate_loss(objective, walk, mesh, own.micro_batch(index)); sums.defined())
+      total.add_(sums);
   }
   walk.finish();
   mesh.world.all_reduce_(total);
-  result.labelled_tokens = own.counts().labelled_tokens;
-  if (result.labelled_tokens == 0) refuse("the validation rows have no labelled token; check their labels");
+  if (own.counts().labelled_tokens == 0)
+    refuse("the validation rows have no labelled token; check their labels");
+  const Tensor on_host = total.cpu();
+  const std::span sums(on_host.const_data_ptr<double>(), on_host.numel());
   const double denominator = objective.denominator(own.counts());
-  result.loss = total.item<double>() / denominator;
-  return {result, denominator};
+  return {{.loss = sums[0] / denominator,
+           .labelled_tokens = own.counts().labelled_tokens,
+           .rows = part.rows,
+           .metrics = objective.metrics(sums.subspan(1))},
+          denominator};
 }
 
 }  // namespace
 
-Evaluation evaluate(Model& model, const Objective& objective, const TokenShards& shards, const Job& job) {
-  const ShardMix* mix = shards.mix();
-  if (mix == nullptr) return evaluate_source(model, objective, shards, job, 1).first;
+Evaluation evaluate(Model& model, Objective& objective, const TokenShards& shards, const Job& job) {
+  const std::vector<ValidationPart> parts = validation_parts(shards, job);
+  if (shards.mix() == nullptr) return evaluate_part(model, objective, parts.front(), job).first;
   Evaluation all;
   double denominators = 0;
-  for (size_t source = 0; source < mix->sources().size(); ++source) {
-    const auto [part, denominator] =
-        evaluate_source(model, objective, mix->shards(source), job, std::ssize(mix->sources()));
+  for (const ValidationPart& source : parts) {
+    const auto [part, denominator] = evaluate_part(model, objective, source, job);
     all.loss += part.loss * denominator;
     all.labelled_tokens += part.labelled_tokens;
     all.rows += part.rows;
-    all.loss_by_source[mix->sources()[source].name] = part.loss;
+    all.loss_by_source[source.name] = part.loss;
+    for (const auto& [name, value] : part.metrics.items())
+      all.metrics[name] = all.metrics.value(name, 0.0) + value.get<double>() * denominator;
     denominators += denominator;
   }
   all.loss /= denominators;
+  for (Json& value : all.metrics) value = value.get<double>() / denominators;
   return all;
 }
 

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <fstream>
 
+#include "formats/outcome.h"
 #include "formats/run_names.h"
 
 namespace braise {
@@ -15,6 +16,17 @@ constexpr auto kTags = std::to_array<std::pair<const char*, const char*>>({
     {"loss", "Loss/train"},
     {"val_loss", "Loss/val"},
     {"val_reward", "Reward/val"},
+    {"reward", "Reward/train"},
+    {"accuracy", "Accuracy/train"},
+    {"val_accuracy", "Accuracy/val"},
+    {"margin", "Margin/train"},
+    {"val_margin", "Margin/val"},
+    {"kl", "Policy/kl"},
+    {"entropy", "Policy/entropy"},
+    {"clipped", "Policy/clipped"},
+    {"answer_length", "Answers/length"},
+    {"truncated", "Answers/truncated"},
+    {"equal_groups", "Answers/equal_groups"},
     {"grad_norm", "Norms/grad_norm"},
     {"lr", "LR/learning_rate"},
     {"step_seconds", "Step Time"},
@@ -54,7 +66,7 @@ void MetricsLog::record(const Json& line) {
   const int64_t step = line["step"];
   const int64_t period = job_.output.log_every_steps;
   const bool due = period > 0 && (step % period == 0 || step == job_.max_steps);
-  if (!events_ || !(due || line.contains("val_loss"))) return;
+  if (!events_ || !(due || has_held_out_figures(line))) return;
 
   std::vector<std::pair<std::string, double>> scalars;
   for (const auto& [field, tag] : kTags) {
@@ -62,7 +74,7 @@ void MetricsLog::record(const Json& line) {
   }
   scalars.emplace_back("Samples/Second",
                        static_cast<double>(job_.batch.global_rows) / line["step_seconds"].get<double>());
-  if (line.contains("val_loss"))
+  if (line.contains("val_loss") && job_.objective.name == ObjectiveKind::kNextToken)
     scalars.emplace_back("Loss/perplexity", std::exp(line["val_loss"].get<double>()));
   const Json by_source = line.value("val_loss_by_source", Json());
   for (const auto& [source, loss] : by_source.items())

@@ -41,7 +41,8 @@ StepResult train_step(Model& model, Objective& objective, Optimizer& optimizer, 
   const Mesh& mesh = model.target().mesh;
   const RowSource data{[&](int64_t position) { return source.read(position); },
                        {progress.rows, progress.rows + job.batch.global_rows}};
-  const RowShare share(model, job, count_flops, objective.step_rows(data), /*training=*/true);
+  const RowShare share(model, job, count_flops, objective.step_rows(model, data, progress.step),
+                       /*training=*/true);
   StepResult result{share.counts(), learning_rate(job.schedule, progress.step)};
   const GradientScales scales{
       .objective = 1 / objective.denominator(result.counts),
@@ -50,13 +51,13 @@ StepResult train_step(Model& model, Objective& objective, Optimizer& optimizer, 
 
   // One forward, one backward: a stage runs ahead by as many micro-batches as there are stages after it.
   const int64_t lead = std::min(share.micro_batches(), mesh.layout.pipeline - 1 - mesh.coordinates.pipeline);
-  const Tensor loss = at::zeros({1}, model.target().options(at::kDouble));
+  const Tensor loss = at::zeros({1 + objective.figures()}, model.target().options(at::kDouble));
   Walk walk(model, job.compute, recompute);
   for (int64_t index = 0; index < share.micro_batches() + lead; ++index) {
     MicroBatchLoss found;  // Only on the last stage, where backward takes the same micro-batch.
     if (index < share.micro_batches()) {
-      found = forward_loss(objective, walk, share.micro_batch(index), scales);
-      if (mesh.is_last_stage() && mesh.coordinates.tensor == 0) loss.add_(found.loss);
+      found = forward_loss(objective, walk, mesh, share.micro_batch(index), scales);
+      if (found.sums.defined()) loss.add_(found.sums);
       // The next stage has no gradient for us yet, even if this is the step's last micro-batch.
       if (index < lead) walk.send_held_message();
       phase_ended("forward");
@@ -82,13 +83,15 @@ StepResult train_step(Model& model, Objective& objective, Optimizer& optimizer, 
   const Tensor on_host = totals.cpu();
   result.gradient_norm = std::sqrt(on_host.const_data_ptr<double>()[0]);
   result.loss = on_host.const_data_ptr<double>()[1] * scales.objective;
-  if (routing.defined()) {
+  if (routing.defined() && share.micro_batches() > 0) {
     routing.zero_();
-    result.metrics = routing_metrics(on_host.slice(0, 2).view(routing.sizes()), job.router.balancing,
-                                     result.counts.labelled_tokens);
+    result.metrics = routing_metrics(on_host.slice(0, 1 + loss.size(0)).view(routing.sizes()),
+                                     job.router.balancing, result.counts.labelled_tokens);
   }
-  result.metrics.update(objective.step_metrics());
-  if (model.fp8() != nullptr) result.is_finite() ? model.fp8()->end_step() : model.fp8()->forget_step();
+  result.metrics.update(
+      objective.metrics({on_host.const_data_ptr<double>() + 2, static_cast<size_t>(objective.figures())}));
+  if (model.fp8() != nullptr)
+    result.is_finite() && share.micro_batches() > 0 ? model.fp8()->end_step() : model.fp8()->forget_step();
   return result;
 }
 

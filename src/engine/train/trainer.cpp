@@ -14,6 +14,8 @@
 #include "engine/checkpoint/saver.h"
 #include "engine/checkpoint/stored_weights.h"
 #include "engine/checkpoint/training_state.h"
+#include "engine/objective/reference_scores.h"
+#include "engine/objective/rollouts.h"
 #include "engine/train/heartbeat.h"
 #include "engine/train/metrics.h"
 #include "engine/train/startup/auto_recompute.h"
@@ -81,7 +83,7 @@ void settle_precision(Job& job, const Job* resumed, const Hardware& hardware) {
 class Trainer {
  public:
   Trainer(const Job& job, const Hardware& hardware, const CheckpointFolder& checkpoints,
-          const OpenCheckpoint* start)
+          const OpenCheckpoint* start, const ReferenceScores& reference)
       : job_(job),
         hardware_(hardware),
         mesh_(hardware.mesh()),
@@ -90,12 +92,13 @@ class Trainer {
         recompute_(settle_recompute(job, hardware.target())),
         stored_(job, start, hardware.target()),
         model_(job, hardware.target(), /*training=*/true),
-        objective_(make_objective(job, model_)),
+        objective_(make_objective({job, hardware.target(), &reference})),
         optimizer_(make_optimizer(job.optimizer, model_)),
         validator_(job, mesh_),
         saver_({model_, optimizer_.get()}, job, checkpoints, start == nullptr ? fs::path() : start->folder) {
     load_model({model_, optimizer_.get()}, stored_, start);
     if (start != nullptr) progress_ = start->manifest.progress;
+    objective_->restore(std::exchange(progress_.objective, nullptr));
     sound_step_ = progress_.step - 1;
     note_memory("loaded");
   }
@@ -115,6 +118,11 @@ class Trainer {
       status = train_steps(rows, heartbeat);
     } catch (const Diverged& error) {
       explain(error);
+    } catch (const RewardsFailed&) {
+      save_completed_steps();
+      // A scheduler's signal to stop may have ended the reward's command too.
+      if (!survey_ranks().stop) throw;
+      status = "stopped";
     }
     if (tracing_) end_trace();
     emit("end", {{"status", status}, {"step", progress_.step}});
@@ -126,7 +134,7 @@ class Trainer {
     if (exporting && needs_validation(job_.checkpoint.monitor)) outcome.chosen_by = job_.checkpoint.monitor;
     outcome.stopped_early = progress_.step < job_.max_steps && stops_early(progress_, job_.validation);
     if (outcome.quantized && !outcome.figures.is_null())
-      validator_.measure_unquantized(model_, stored_, outcome);
+      validator_.measure_unquantized(model_, *objective_, stored_, outcome);
     if (!outcome.figures.contains("samples")) validator_.add_samples(model_, outcome.figures);
     if (mesh_.rank() == 0) write_outcome(job_.output.run_dir, outcome);
     if (exporting) export_model(ending_at(job_, outcome.step), outcome);
@@ -135,8 +143,8 @@ class Trainer {
  private:
   // A reward that cannot be scored is refused now, before any step is paid for.
   void measure_baseline() {
-    Json figures = validator_.measure(model_, /*strictly=*/true);
-    if (!std::isfinite(figures["val_loss"].get<double>())) return;
+    Json figures = validator_.measure(model_, *objective_, /*strictly=*/true);
+    if (!std::isfinite(figures.value("val_loss", 0.0))) return;
     validator_.add_samples(model_, figures);
     progress_.baseline = figures;
     figures.erase("samples");
@@ -216,12 +224,13 @@ class Trainer {
       line["peak_memory_bytes"] = survey.peak_memory_bytes;
       if (metrics_) metrics_->record(line);
       emit("step", line);
+      last_line_ = line;
       if (!memory_by_phase_.is_null()) emit("memory", std::exchange(memory_by_phase_, nullptr));
 
       const bool finished = step == job_.max_steps || stops_early(progress_, job_.validation);
       if (finished || survey.out_of_time || survey.stop) return end_training(line, survey, finished);
       save_owed |= is_due(step, policy.every_steps) || survey.save_by_the_clock ||
-                   (needs_validation(policy.monitor) && line.contains("val_loss"));
+                   (needs_validation(policy.monitor) && has_held_out_figures(line));
       export_owed |= is_due(step, policy.export_every_steps);
       // These weights may have caused the skip, so saving them must not replace a good checkpoint.
       if (line.contains("skipped")) continue;
@@ -233,6 +242,14 @@ class Trainer {
       }
       if (std::exchange(export_owed, false)) export_this_step();
     }
+  }
+
+  // For a step that failed before it changed anything.
+  void save_completed_steps() {
+    saver_.wait();
+    if (!last_line_.is_null() && !last_line_.contains("skipped") &&
+        saver_.last_checkpoint() != checkpoint_path(job_, progress_.step))
+      saver_.save(save_request(last_line_, sound_step_));
   }
 
   // Prunes again once the newest checkpoint has proved sound. Doing so before the next save means that the
@@ -316,7 +333,7 @@ class Trainer {
     if (step == 1 && result.is_finite()) first_loss_ = result.loss;
     if (result.is_finite() && result.loss <= worst_sound_loss()) sound_step_ = step - 1;
     progress_.step = step;
-    progress_.rows += job_.batch.global_rows;
+    if (step % job_.objective.steps_per_batch() == 0) progress_.rows += job_.batch.global_rows;
     progress_.tokens += result.counts.tokens;
 
     const double flops_per_second = count_flops_(result.counts) / seconds / static_cast<double>(mesh_.size());
@@ -331,7 +348,7 @@ class Trainer {
     if (const double peak = hardware_.info().peak_bf16_flops; peak > 0) line["mfu"] = flops_per_second / peak;
     if (result.is_finite()) line.update(result.metrics);
     if (!result.is_finite()) line.update({{"loss", nullptr}, {"grad_norm", nullptr}, {"skipped", true}});
-    for (const char* key : {"val_loss", "val_reward"}) {
+    for (const char* key : kHeldOutFigures) {
       if (step == 1 && progress_.baseline.contains(key))
         line[fmt::format("base_{}", key)] = progress_.baseline[key];
     }
@@ -350,12 +367,13 @@ class Trainer {
   }
 
   void validate(Json& line) {
-    Json figures = validator_.measure(model_);
-    if (!std::isfinite(figures["val_loss"].get<double>()))
+    Json figures = validator_.measure(model_, *objective_);
+    if (!std::isfinite(figures.value("val_loss", 0.0)))
       throw Diverged(fmt::format("the validation loss is not finite at step {}", progress_.step));
-    for (const char* key : {"val_loss", "val_loss_by_source", "val_reward"}) {
+    for (const char* key : kHeldOutFigures) {
       if (figures.contains(key)) line[key] = figures[key];
     }
+    if (figures.contains("val_loss_by_source")) line["val_loss_by_source"] = figures["val_loss_by_source"];
     figures.erase("val_loss_by_source");
     figures["step"] = progress_.step;
     progress_.validations.push_back(figures);
@@ -390,6 +408,7 @@ class Trainer {
 
   Saver::Request save_request(const Json& line, int64_t sound_step) {
     Manifest manifest{job_, progress_, stored_.frozen_checksum()};
+    manifest.progress.objective = objective_->state();
     for (const char* key : {"loss", "val_loss", "val_reward"}) {
       if (line.contains(key)) manifest.metrics[key] = line[key];
     }
@@ -428,6 +447,7 @@ class Trainer {
   Validator validator_;
   std::optional<MetricsLog> metrics_;
   Progress progress_;
+  Json last_line_;  // Of this launch's metrics.
   // The last step whose weights are known to be sound, which means that the next step had a plausible loss.
   int64_t sound_step_ = 0;
   double first_loss_ = 0;
@@ -479,7 +499,7 @@ void train(Job job) {
         hardware.mesh().exchange(is_published(ending_at(job, best), best)).front() == false) {
       job.compute.fast_paths.clear();  // None has been checked, and an export needs none.
       hardware.load_kernels(job);
-      Trainer(job, hardware, checkpoints, &*start).ship(/*exporting=*/true);
+      Trainer(job, hardware, checkpoints, &*start, {}).ship(/*exporting=*/true);
     }
     emit("end", {{"status", "already_finished"}, {"step", std::max(step, finished_step)}});
   } else {
@@ -492,7 +512,13 @@ void train(Job job) {
     if (start) announce_changed_horizon(start->manifest, job);
     const Json races = choose_fast_paths(job, resumed, rows, hardware);
     hardware.load_kernels(job);
-    Trainer(job, hardware, checkpoints, start ? &*start : nullptr).run(rows, heartbeat, launched, races);
+    ReferenceScores reference;
+    if (reference.score_run(job, hardware.target(), rows, [] { return stop_requested != 0; })) {
+      Trainer(job, hardware, checkpoints, start ? &*start : nullptr, reference)
+          .run(rows, heartbeat, launched, races);
+    } else {
+      emit("end", {{"status", "stopped"}, {"step", step}});
+    }
   }
   hardware.mesh().barrier();  // A rank that left early would look lost.
 }

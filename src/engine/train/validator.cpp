@@ -11,6 +11,7 @@
 #include "engine/checkpoint/training_state.h"
 #include "engine/decode/requests.h"
 #include "engine/kernels/device.h"
+#include "engine/objective/reference_scores.h"
 #include "engine/train/evaluation.h"
 #include "formats/events.h"
 
@@ -57,16 +58,20 @@ Validator::Validator(const Job& job, const Mesh& mesh)
       agent_has_prompts_(mesh.exchange(std::getenv("BRAISE_AGENT_HAS_PROMPTS") != nullptr).front()) {
   if (job.validation.share > 0 && !job.data.validation_shards.empty())
     shards_ = open_shards(job.data.validation_shards, job.model.architecture);
-  if (job.validation.reward && !agent_has_prompts_)
+  if ((shards_ || !job.objective.grpo) && job.validation.reward && !agent_has_prompts_)
     refuse("only `braise` can score answers; start the job with it, or leave out model.objective.reward");
 }
 
-Json Validator::measure(Model& model, bool strictly) const {
+Json Validator::measure(Model& model, Objective& objective, bool strictly) const {
   const Activity validating("validation");
-  const Evaluation validated = evaluate(model, *make_objective(job_, model), *shards_, job_);
-  Json figures = {{"val_loss", validated.loss}};
-  if (!validated.loss_by_source.is_null()) figures["val_loss_by_source"] = validated.loss_by_source;
-  if (!job_.validation.reward || !std::isfinite(validated.loss)) return figures;
+  Json figures = Json::object();
+  if (job_.objective.rows() != RowKind::kPrompt) {
+    const Evaluation validated = evaluate(model, objective, *shards_, job_);
+    figures["val_loss"] = validated.loss;
+    if (!validated.loss_by_source.is_null()) figures["val_loss_by_source"] = validated.loss_by_source;
+    for (const auto& [name, value] : validated.metrics.items()) figures["val_" + name] = value;
+  }
+  if (!job_.validation.reward || !std::isfinite(figures.value("val_loss", 0.0))) return figures;
   const Json scored = ask_agent(model, "reward");
   if (!scored.contains("error")) {
     figures.update(scored);
@@ -83,17 +88,24 @@ void Validator::add_samples(Model& model, Json& figures) const {
   if (agent_has_prompts_ && figures.is_object()) figures.update(ask_agent(model, "samples"));
 }
 
-void Validator::measure_unquantized(Model& trained, const StoredWeights& stored, Outcome& outcome) const {
+void Validator::measure_unquantized(Model& trained, Objective& objective, const StoredWeights& stored,
+                                    Outcome& outcome) const {
   if (!has_room_for_base(job_, trained.target())) return;
   Job plain = job_;
   plain.lora.value().quantize_base = false;
   plain.compute.fp8.reset();
+  // The reference of pairs had the 4-bit base too.
+  ReferenceScores reference;
+  reference.score_validation(plain, trained.target());
+  const std::unique_ptr<Objective> on_pairs = job_.objective.rows() == RowKind::kPair
+                                                  ? make_objective({plain, trained.target(), &reference})
+                                                  : nullptr;
   // A model keeps DoRA's norms once it has run, so each figure gets a new one.
   const auto figures_of = [&](Model* adapter) {
     Model model(plain, trained.target(), /*training=*/false);
     load_model({model}, stored, nullptr);
     if (adapter != nullptr) copy_trained_weights(model, *adapter);
-    Json figures = measure(model);
+    Json figures = measure(model, on_pairs ? *on_pairs : objective);
     add_samples(model, figures);
     return figures;
   };

@@ -19,14 +19,15 @@ class Validator {
 
   // As in Outcome, with any `val_loss_by_source`. A reward that cannot be had is left out with a warning, or
   // `strictly` refused.
-  Json measure(Model& model, bool strictly = false) const;
+  Json measure(Model& model, Objective& objective, bool strictly = false) const;
 
   // Adds a few answers to `figures`, if there are prompts to answer.
   void add_samples(Model& model, Json& figures) const;
 
   // A QLoRA export has the original base, so this measures both of the outcome's figures again on that.
   // It changes nothing if that base is sharded, or would not fit.
-  void measure_unquantized(Model& trained, const StoredWeights& stored, Outcome& outcome) const;
+  void measure_unquantized(Model& trained, Objective& objective, const StoredWeights& stored,
+                           Outcome& outcome) const;
 
  private:
   const Job& job_;

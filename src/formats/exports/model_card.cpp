@@ -51,6 +51,30 @@ std::string describe_method(const Job& job) {
                      lora.rank, static_cast<double>(lora.alpha));
 }
 
+// Commands and addresses are the user's own business.
+std::string describe_reward(const RewardSpec& reward) {
+  std::string text;
+  for (const RewardPart& part : reward.parts) {
+    text += text.empty() ? "" : " and ";
+    text += !part.preset.empty()   ? part.preset
+            : part.judge           ? "a judge"
+            : part.command.empty() ? "a service"
+                                   : "a command";
+  }
+  return text;
+}
+
+std::string describe_objective(const Job& job) {
+  const ObjectiveSpec& objective = job.objective;
+  std::string text = Json(objective.name);
+  if (objective.name != ObjectiveKind::kNextToken) text += fmt::format(", beta {:g}", objective.beta);
+  if (const auto& grpo = objective.grpo)
+    text += fmt::format(", {} samples scored by {}", grpo->samples, describe_reward(grpo->reward));
+  if (!job.guide) return text;
+  const ModelSpec& guide = job.guide->model;
+  return text + ", guided by " + code_span(names_hub_model(guide) ? guide.source : last_name(guide.source));
+}
+
 std::string training_table(const Job& job, const Outcome& outcome) {
   const DataSpec& data = job.data;
   std::vector<std::string> train = data.train;
@@ -62,14 +86,15 @@ std::string training_table(const Job& job, const Outcome& outcome) {
                                 : "none";
   const std::pair<const char*, std::string> rows[] = {
       {"Method", describe_method(job)},
+      {"Objective", describe_objective(job)},
       {"Training data", data.synthetic ? "random ids" : file_names_of(train) + size_of(data.train_shards)},
       {"Validation data", validation + size_of(data.validation_shards)},
       {"Step", outcome.chosen_by == Monitor::kStep
                    ? format_count(outcome.step)
                    : fmt::format("{}, the best of {} by {}", outcome.step, outcome.last_step,
                                  Json(outcome.chosen_by).get<std::string>())},
-      {"Batch",
-       fmt::format("{} of up to {} tokens", count_of(job.batch.global_rows, "row"), data.row_length)},
+      {"Batch", fmt::format("{} of up to {} tokens",
+                            count_of(job.batch.global_rows, job.objective.row_noun()), data.row_length)},
       {"Optimizer", fmt::format("{}, weight decay {:g}", Json(job.optimizer.name).get<std::string>(),
                                 job.optimizer.weight_decay)},
       {"Learning rate",
@@ -83,7 +108,7 @@ std::string training_table(const Job& job, const Outcome& outcome) {
 }
 
 std::string figures_table(const Job& job, const Outcome& outcome) {
-  if (!outcome.figures.contains("val_loss")) return "";
+  if (!has_held_out_figures(outcome.figures)) return "";
   std::string table = "\n## On the validation data\n\n| Figure | Untuned | This model |\n|---|---|---|\n";
   const auto add = [&](const std::string& title, const char* name) {
     const auto cell = [&](const Json& figures) {
@@ -91,9 +116,10 @@ std::string figures_table(const Job& job, const Outcome& outcome) {
     };
     table += fmt::format("| {} | {} | {} |\n", title, cell(outcome.baseline), cell(outcome.figures));
   };
-  add("Loss", "val_loss");
+  if (outcome.figures.contains("val_loss")) add("Loss", "val_loss");
+  if (outcome.figures.contains("val_accuracy")) add("Preference accuracy", "val_accuracy");
   if (const auto& reward = job.validation.reward; reward && outcome.figures.contains("val_reward")) {
-    add(fmt::format("Mean reward ({}) over {}", reward->preset.empty() ? "a command" : reward->preset,
+    add(fmt::format("Mean reward ({}) over {}", describe_reward(*reward),
                     count_of(outcome.figures.value("val_records", 0), "record")),
         "val_reward");
   }

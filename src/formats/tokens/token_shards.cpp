@@ -13,7 +13,7 @@
 #include "base/json.h"
 #include "base/numbers.h"
 #include "formats/tokens/corpus_blend.h"
-#include "formats/tokens/row_images.h"
+#include "formats/tokens/row_attachments.h"
 #include "formats/tokens/shard_mix.h"
 
 namespace braise {
@@ -23,6 +23,7 @@ static_assert(std::endian::native == std::endian::little, "token shards are litt
 constexpr std::string_view kFormat = "braise-token-shards";
 constexpr int kTextVersion = 1;
 constexpr int kImagesVersion = 2;  // So that an older Braise does not train on the text alone.
+constexpr int kRecordsVersion = 3;
 constexpr int64_t kLargestInt32 = std::numeric_limits<int32_t>::max();
 
 // One entry of rows.bin. A row starts where the one before it ends.
@@ -89,11 +90,12 @@ Json read_shards_json(const fs::path& folder) {
   if (!manifest.is_object() || !manifest.contains("format") || manifest["format"] != kFormat) {
     refuse_damage(folder, "shards.json does not describe token shards");
   }
-  if (manifest["version"] != kTextVersion && manifest["version"] != kImagesVersion) {
+  if (manifest["version"] != kTextVersion && manifest["version"] != kImagesVersion &&
+      manifest["version"] != kRecordsVersion) {
     refuse(
         "the token shards in {} have format version {}, and this Braise reads up to {}; prepare the data "
         "again",
-        folder.string(), json_text(manifest["version"]), kImagesVersion);
+        folder.string(), json_text(manifest["version"]), kRecordsVersion);
   }
   if (!manifest["fingerprint"].is_string()) refuse_damage(folder, "shards.json has no fingerprint");
   return manifest;
@@ -140,7 +142,7 @@ struct TokenShards::Files {
   MappedFile ids{folder / "ids.bin"}, targets{folder / "targets.bin"};
   MappedFile documents{folder / "documents.bin"}, entries{folder / "rows.bin"};
   uint64_t id_bytes = 0, token_count = 0, document_count = 0;
-  std::optional<RowImages> images;
+  std::optional<RowAttachments> images, records;
 };
 
 TokenShards::TokenShards(const fs::path& folder) {
@@ -184,10 +186,12 @@ TokenShards::TokenShards(const fs::path& folder) {
   if (last.token_end != files.token_count || last.document_end != files.document_count) {
     refuse_damage(folder, "the last row in rows.bin does not end where the tokens do");
   }
-  if (files.manifest["version"] == kTextVersion) return;
+  if (files.manifest["version"] == kRecordsVersion && !files.records.emplace(folder, "record").holds(rows_))
+    refuse_damage(folder, "records.bin or record_index.bin has the wrong size");
+  if (files.manifest["version"] != kImagesVersion) return;
   largest_target_ = files.number("largest_target", 0, largest_id_);
   images_ = files.number("images", 1, kLargestCount);
-  if (!files.images.emplace(folder).holds(images_))
+  if (!files.images.emplace(folder, "image").holds(images_))
     refuse_damage(folder, "images.bin or image_index.bin has the wrong size");
 }
 
@@ -222,6 +226,11 @@ Row TokenShards::row(int64_t index) const {
   }
   check(covered == length, "document lengths");
   if (files.images) check(files.images->read(index, row.images), "images");
+  if (files.records) {
+    std::vector<std::string> records;
+    check(files.records->read(index, records) && records.size() == 1, "record's bytes");
+    row.record = std::move(records.front());
+  }
   return row;
 }
 
@@ -240,7 +249,7 @@ struct TokenShardWriter::Files {
   size_t longest_row = 0;
   int32_t largest_id = 0;
   int32_t largest_target = 0;
-  std::optional<RowImageWriter> images;
+  std::optional<RowAttachmentWriter> images, records;
 };
 
 TokenShardWriter::TokenShardWriter(const fs::path& folder, int64_t vocabulary_size)
@@ -272,9 +281,14 @@ void TokenShardWriter::add(const Row& row) {
   for (const auto* part : {&row.ids, &row.targets, &lengths})
     files.content.update_field(bytes_of<int32_t>(*part));
   if (!row.images.empty()) {
-    if (!files.images) files.images.emplace(files.folder);
+    if (!files.images) files.images.emplace(files.folder, "image");
     files.images->add(files.rows, row.images);
     for (const std::string& image : row.images) files.content.update_field(image);
+  }
+  if (!row.record.empty()) {
+    if (!files.records) files.records.emplace(files.folder, "record");
+    files.records->add(files.rows, {row.record});
+    files.content.update_field(row.record);
   }
   files.longest_row = std::max(files.longest_row, row.ids.size());
   ++files.rows;
@@ -284,7 +298,9 @@ void TokenShardWriter::finish() {
   Files& files = *files_;
   for (BufferedFile* file : {&files.ids, &files.targets, &files.documents, &files.entries}) file->commit();
   Json manifest = {{"format", kFormat},
-                   {"version", files.images ? kImagesVersion : kTextVersion},
+                   {"version", files.records  ? kRecordsVersion
+                               : files.images ? kImagesVersion
+                                              : kTextVersion},
                    {"id_bytes", files.narrow ? 2 : 4},
                    {"rows", files.rows},
                    {"tokens", files.last.token_end},
@@ -292,6 +308,7 @@ void TokenShardWriter::finish() {
                    {"longest_row", files.longest_row},
                    {"largest_id", files.largest_id},
                    {"fingerprint", files.content.hex()}};
+  if (files.records) files.records->commit();
   if (files.images) {
     files.images->commit();
     manifest["largest_target"] = files.largest_target;

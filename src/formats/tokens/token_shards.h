@@ -23,6 +23,7 @@ struct Row {
   // The JPEG or PNG file of each image token, in order. In a synthetic row they are empty, and stand for
   // noise.
   std::vector<std::string> images;
+  std::string record;  // Of a prompt: what its answers are scored by. Only the agent reads it.
 };
 
 class CorpusBlend;

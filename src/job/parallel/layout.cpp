@@ -12,8 +12,7 @@ namespace {
 constexpr int64_t kMaxRanks = int64_t{1} << 20;
 
 // Why the model cannot be split this many ways, or "".
-std::string tensor_degree_fault(const Job& job, int64_t degree) {
-  const Architecture& model = job.model.architecture;
+std::string tensor_degree_fault(const Architecture& model, bool fp8, int64_t degree) {
   if (model.heads % degree != 0) return fmt::format("does not divide the {} attention heads", model.heads);
   if (model.kv_heads % degree != 0 && degree % model.kv_heads != 0) {
     return fmt::format("neither divides nor is a multiple of the {} KV heads", model.kv_heads);
@@ -22,7 +21,7 @@ std::string tensor_degree_fault(const Job& job, int64_t degree) {
     return "is larger than the feed-forward width or the vocabulary";
   const int64_t query_width = model.heads / degree * model.head_dim;
   const int64_t key_value_width = 2 * std::max<int64_t>(1, model.kv_heads / degree) * model.head_dim;
-  if (job.compute.fp8 && degree > 1 &&
+  if (fp8 && degree > 1 &&
       (model.ffn % (kFp8Multiple * degree) != 0 || query_width % kFp8Multiple != 0 ||
        key_value_width % kFp8Multiple != 0)) {
     return "leaves widths that are not multiples of 16, which FP8 needs";
@@ -30,11 +29,27 @@ std::string tensor_degree_fault(const Job& job, int64_t degree) {
   return "";
 }
 
+std::string tensor_degree_fault(const Job& job, int64_t degree) {
+  std::string fault = tensor_degree_fault(job.model.architecture, job.compute.fp8.has_value(), degree);
+  if (!fault.empty() || !job.guide) return fault;
+  fault = tensor_degree_fault(job.guide->model.architecture, /*fp8=*/false, degree);
+  return fault.empty() ? "" : fmt::format("{} of {}", fault, job.guide->model.source);
+}
+
+int64_t fewest_layers(const Job& job) {
+  return std::min(job.model.architecture.layers,
+                  job.guide ? job.guide->model.architecture.layers : INT64_MAX);
+}
+
 // Why the experts cannot be divided this many ways, or "".
-std::string expert_degree_fault(const Architecture& model, int64_t degree) {
+std::string expert_degree_fault(const Job& job, int64_t degree) {
   if (degree == 1) return "";
-  if (model.experts == 0) return "divides experts, and this model has none";
-  return model.experts % degree == 0 ? "" : fmt::format("does not divide the {} experts", model.experts);
+  if (job.model.architecture.experts == 0) return "divides experts, and this model has none";
+  for (const int64_t experts :
+       {job.model.architecture.experts, job.guide ? job.guide->model.architecture.experts : 0}) {
+    if (experts % degree != 0) return fmt::format("does not divide the {} experts", experts);
+  }
+  return "";
 }
 
 // Each degree is lowered as little as it must be.
@@ -47,12 +62,11 @@ ParallelSpec nearest_possible(const Job& job) {
   };
   settle(layout.tensor, [&](int64_t degree) { return tensor_degree_fault(job, degree).empty(); });
   ranks /= layout.tensor;
-  settle(layout.pipeline, [&](int64_t degree) { return degree <= job.model.architecture.layers; });
+  settle(layout.pipeline, [&](int64_t degree) { return degree <= fewest_layers(job); });
   ranks /= layout.pipeline;
   settle(layout.context, [&](int64_t) { return mixes_only_by_attention(job.model.architecture); });
   settle(layout.shard_degree, [](int64_t) { return true; });
-  settle(layout.expert,
-         [&](int64_t degree) { return expert_degree_fault(job.model.architecture, degree).empty(); });
+  settle(layout.expert, [&](int64_t degree) { return expert_degree_fault(job, degree).empty(); });
   return layout;
 }
 
@@ -83,9 +97,9 @@ void check_layout(const Job& job, Problems& problems) {
   }
   if (layout.context > 1 && !mixes_only_by_attention(job.model.architecture))
     problems.add("model.context_parallel_degree must be 1, since this model's layers need whole documents");
-  if (layout.pipeline > job.model.architecture.layers) {
+  if (layout.pipeline > fewest_layers(job)) {
     problems.add("model.pipeline_model_parallel_degree ({}) is more than the {} layers", layout.pipeline,
-                 job.model.architecture.layers);
+                 fewest_layers(job));
   }
   if (layout.world() % (layout.tensor * layout.context * layout.pipeline) != 0) {
     problems.add("the tensor, context and pipeline degrees ({} x {} x {}) do not divide {}", layout.tensor,
@@ -96,7 +110,7 @@ void check_layout(const Job& job, Problems& problems) {
     problems.add("model.shard_degree x the tensor and pipeline degrees ({} x {} x {}) do not divide {}",
                  layout.shard_degree, layout.tensor, layout.pipeline, ranks);
   }
-  if (const std::string fault = expert_degree_fault(job.model.architecture, layout.expert); !fault.empty()) {
+  if (const std::string fault = expert_degree_fault(job, layout.expert); !fault.empty()) {
     problems.add("model.expert_model_parallel_degree ({}) {}", layout.expert, fault);
   } else if (layout.expert > 1 && layout.world() % (layout.tensor * layout.pipeline * layout.expert) != 0) {
     problems.add(

@@ -20,6 +20,7 @@ inline constexpr const char* kFinalExportKey = "exp_manager.export_full_model.fi
 inline constexpr const char* kResumeKey = "exp_manager.resume_from_checkpoint";
 inline constexpr const char* kAdapterKey = "model.peft.initial_adapter";
 inline constexpr const char* kModelKey = "model.hf_model_name_or_path";
+inline constexpr const char* kRewardKey = "model.objective.reward";
 inline constexpr const char* kTokenizerKey = "model.data.tokenizer_name";
 inline constexpr const char* kTemplateKey = "model.data.chat_template";
 

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "base/files.h"
+#include "base/strings.h"
 #include "recipe/buckets.h"
 #include "recipe/to_job/to_job.h"
 
@@ -25,13 +26,16 @@ std::vector<std::string> read_sources(Settings& settings, const char* key) {
 
 std::map<std::string, std::string> read_columns(Settings& settings) {
   std::map<std::string, std::string> columns;
-  for (const std::string role : {"text", "prompt", "completion", "messages", "images"}) {
+  for (const std::string role :
+       {"text", "prompt", "completion", "messages", "chosen", "rejected", "images"}) {
     if (settings.has("model.data.columns." + role))
       columns[role] = settings.text("model.data.columns." + role);
   }
-  const bool pair = columns.contains("prompt") || columns.contains("completion");
-  if (columns.count("text") + columns.count("messages") + (pair ? 1 : 0) > 1) {
-    settings.reject("model.data.columns", "mixes shapes; give text, or prompt and completion, or messages");
+  const bool preference = columns.contains("chosen") || columns.contains("rejected");
+  const bool pair = columns.contains("completion") || (columns.contains("prompt") && !preference);
+  if (columns.count("text") + columns.count("messages") + (pair ? 1 : 0) + (preference ? 1 : 0) > 1) {
+    settings.reject("model.data.columns",
+                    "mixes shapes; give text, or prompt and completion, or messages, or chosen and rejected");
   }
   return columns;
 }
@@ -60,6 +64,10 @@ DataSpec read_data(Settings& settings) {
                 .synthetic = settings.flag("model.data.use_synthetic_data"),
                 .images_per_row = settings.integer("model.data.images_per_row"),
                 .skip_bad_records = settings.flag("model.data.skip_bad_records")};
+  // Under a preference objective, a prompt's name alone still leaves the record a preference.
+  if (is_among(settings.text("model.objective.name"), {"dpo", "ipo", "simpo", "orpo"}) &&
+      data.columns.size() == 1 && data.columns.contains("prompt"))
+    data.columns["chosen"] = "chosen";
   data.template_pairs = settings.flag("model.data.template_pairs");
   const ConfigValue* separator = settings.find("model.data.pair_separator");  // An empty one counts too.
   data.pair_separator = separator != nullptr && separator->is_text() ? separator->text() : "\n\n";

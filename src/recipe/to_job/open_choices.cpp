@@ -21,6 +21,9 @@ constexpr std::pair<const char*, const char*> kOpenFields[] = {
     {"model.data.read_test_files", "/data/read_test_files"},
     {"model.rope_theta", "/model/architecture/rope_theta"},
     {"model.rope_scaling.rope_type", "/model/architecture/rope_scaling"},
+    {"model.objective.beta", "/objective/beta"},
+    {"model.objective.samples", "/objective/grpo/samples"},
+    {"model.objective.max_new_tokens", "/objective/grpo/max_new_tokens"},
     {"model.moe_load_balancing", "/router/balancing"},
     {"exp_manager.checkpoint_callback_params.save_top_k", "/checkpoint/keep"},
 };
@@ -62,14 +65,19 @@ OpenChoices read_choices(const Settings& settings, const Job& job) {
   const bool tunes = wants_weights(settings) && !job.data.synthetic && !job.data.corpora;
   const Architecture& model = job.model.architecture;
   const bool has_limit = settings.has(kModelKey) || model.learned_positions;
+  const bool has_documents = job.objective.rows() == RowKind::kDocuments;
   OpenChoices choices{
       .fits_rows = !settings.has("model.max_context_width"),
       .longest_row = has_limit ? model.max_positions : kLongestChosenRow,
-      .picks_packing = tunes && !settings.has("model.data.packing"),
+      .picks_packing = tunes && has_documents && !settings.has("model.data.packing"),
       .fits_batch = tunes && !settings.has("model.global_batch_size") && !counts_batch_by_rank(settings),
       .fits_warmup = !settings.has("model.optim.sched.warmup_steps"),
+      .fits_epochs =
+          !has_documents && !settings.has("trainer.max_epochs") && !settings.has("trainer.max_steps"),
       .keeps_step_count = !settings.has("trainer.max_steps"),
       .keeps_epochs = !settings.has("trainer.max_epochs")};
+  if (job.guide && job.guide->model.architecture.learned_positions)
+    choices.longest_row = std::min(choices.longest_row, job.guide->model.architecture.max_positions);
   keep_unset_fields(settings, job, choices.kept_fields);
   return choices;
 }

@@ -102,10 +102,6 @@ BatchSpec read_batch(Settings& settings, const ParallelSpec& layout) {
   return {std::min(micro_rows, global_rows), global_rows};
 }
 
-ObjectiveSpec read_objective(const Settings& settings) {
-  return {.name = settings.value("model.objective.name").get<ObjectiveKind>()};
-}
-
 OptimizerSpec read_optimizer(Settings& settings) {
   const Json betas = settings.value("model.optim.betas");
   const bool agree = settings.value("model.grad_clip") == settings.value("trainer.gradient_clip_val");
@@ -143,13 +139,21 @@ double whole_model_rate(double width) {
   return std::min(2e-4, 2e-5 * std::sqrt(kUsualWidth / width));
 }
 
+// Preferences and rewards only nudge what a model can do already. A twentieth gives the usual 1e-6 for a 7B
+// model. ORPO also teaches the chosen answers, and is usually run at 8e-6.
+double share_of_rate(const Job& job) {
+  if (job.objective.rows() == RowKind::kDocuments) return 1;
+  return job.objective.name == ObjectiveKind::kOrpo ? 0.4 : 0.05;
+}
+
 double read_peak_rate(const Settings& settings, const Job& job, bool knows_model) {
   const double written = settings.number("model.optim.lr");
   if (settings.has("model.optim.lr") || !knows_model || !wants_weights(settings)) return written;
   const auto width = static_cast<double>(job.model.architecture.hidden);
   const double lowest =
       settings.has(kMinimumRateKey) ? std::min(written, settings.number(kMinimumRateKey)) : 0;
-  return std::max(lowest, job.lora ? adapter_rate(*job.lora, width) : whole_model_rate(width));
+  const double rate = job.lora ? adapter_rate(*job.lora, width) : whole_model_rate(width);
+  return std::max(lowest, rate * share_of_rate(job));
 }
 
 Schedule read_schedule(Settings& settings, const Job& job, bool knows_model) {
@@ -322,10 +326,10 @@ void to_job(Settings& settings, const ModelSource& source, const BucketSpec& buc
   read_length(settings, job);
   job.parallel = read_parallel(settings);
   job.batch = read_batch(settings, job.parallel);
-  job.objective = read_objective(settings);
   job.optimizer = read_optimizer(settings);
   job.compute = read_compute(settings);
   job.validation = read_validation(settings, job.data);
+  read_objective(settings, job);
   job.output = read_output(settings);
   job.checkpoint = read_checkpoint(settings, job.output.run_dir, job.validation);
   job.recovery = {.max_restarts = settings.integer("run.max_restarts"),
@@ -337,11 +341,13 @@ void to_job(Settings& settings, const ModelSource& source, const BucketSpec& buc
   if (loaded.knows_model) {
     settings.dialect().finish(settings, job);
     check_corpora(settings, job);
-    check_parallel(settings, job);
     job.router = read_router(settings, job);
+    fit_objective(settings, source, job);
+    check_parallel(settings, job);
   }
   fetch_data_sets(settings, source, job.data);
   fetch_weights(settings, source, job);
+  fetch_guide(settings, source, buckets, job);
   job.buckets = buckets;
   if (buckets.inputs.contains(job.model.source)) job.model.source = buckets.inputs.at(job.model.source);
   loaded.choices = read_choices(settings, job);

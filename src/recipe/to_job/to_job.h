@@ -38,6 +38,16 @@ std::optional<CorporaSpec> read_corpora(Settings& settings);
 // The checks of corpora that need the job's model.
 void check_corpora(Settings& settings, Job& job);
 
+// Nothing if it is unset or wrong.
+std::optional<RewardSpec> read_reward(Settings& settings);
+
+// Needs the job's data, batch and validation.
+void read_objective(Settings& settings, Job& job);
+// Adds what needs the job's model and router, such as the teacher's dimensions.
+void fit_objective(Settings& settings, const ModelSource& source, Job& job);
+// Its weights, once the recipe is known to have no mistake.
+void fetch_guide(Settings& settings, const ModelSource& source, const BucketSpec& buckets, Job& job);
+
 ValidationSpec read_validation(Settings& settings, const DataSpec& data);
 // Sets what ranks the checkpoints.
 void read_ranking(Settings& settings, const ValidationSpec& validation, CheckpointSpec& checkpoint);

@@ -1,19 +1,18 @@
-// Reads when a job validates, how it scores answers, and what its figures decide.
-#include <fmt/ranges.h>
-
+// Reads when a job validates, and what its figures decide.
 #include <algorithm>
 
-#include "base/files.h"
-#include "base/strings.h"
 #include "recipe/to_job/to_job.h"
 
 namespace braise {
 namespace {
 
-constexpr const char* kRewardKey = "model.objective.reward";
 constexpr const char* kMonitorKey = "exp_manager.checkpoint_callback_params.monitor";
 constexpr const char* kEarlyStopKey = "exp_manager.create_early_stopping_callback";
 constexpr const char* kNeedsData = "needs validation; set model.data.held_out_share or model.data.val_dir";
+
+bool samples_answers(const Settings& settings) {
+  return settings.text("model.objective.name") == "grpo";
+}
 
 // As in Lightning, a whole number counts and a decimal is a share: 1 and 1.0 differ.
 ValidationSpec read_passes(Settings& settings, const DataSpec& data) {
@@ -52,41 +51,16 @@ ValidationSpec read_passes(Settings& settings, const DataSpec& data) {
   return validation;
 }
 
-std::optional<RewardSpec> read_reward(Settings& settings) {
-  if (!settings.has(kRewardKey)) return std::nullopt;
-  const Json given = settings.value(kRewardKey);
-  RewardSpec reward{.timeout_seconds = settings.number("model.objective.reward_timeout_seconds")};
-  if (given.is_string() && std::ranges::count(kRewardPresets, given.get<std::string>()) > 0) {
-    reward.preset = given;
-    return reward;
-  }
-  const Json words = given.is_object() && given.size() == 1 ? given.value("command", Json()) : Json();
-  if (words.is_array() && !words.empty() && std::none_of(words.begin(), words.end(), [](const Json& word) {
-        return word.is_structured() || word.is_null();
-      })) {
-    for (const Json& word : words)
-      reward.command.push_back(word.is_string() ? word.get<std::string>() : json_text(word));
-    // The nodes of a cluster start in another folder.
-    for (std::string& word : reward.command) {
-      std::error_code no_such_file;
-      const bool is_program_on_path = &word == &reward.command.front() && word.find('/') == std::string::npos;
-      if (!is_program_on_path && fs::is_regular_file(word, no_such_file)) word = fs::absolute(word);
-    }
-    return reward;
-  }
-  const std::string nearest = given.is_string() ? nearest_word(given.get<std::string>(), kRewardPresets) : "";
-  settings.reject(kRewardKey, "must be one of {}, or {{command: [WORD, ...]}}{}",
-                  fmt::join(kRewardPresets, ", "),
-                  nearest.empty() ? "" : fmt::format(". Did you mean {}?", nearest));
-  return std::nullopt;
-}
-
 Monitor read_monitor(Settings& settings, const char* key, Monitor fallback) {
   Monitor monitor = fallback;
   settings.read(key, monitor);
   if (settings.has(key) && monitor == Monitor::kValidationReward && !settings.has(kRewardKey) &&
       !settings.is_wrong(kRewardKey))
     settings.reject(key, "is val_reward, so set {}", kRewardKey);
+  if (settings.has(key) && samples_answers(settings) &&
+      (monitor == Monitor::kLoss || monitor == Monitor::kValidationLoss))
+    settings.reject(key, "is {}, and grpo has no loss that ranks its steps; set it to val_reward",
+                    settings.text(key));
   return monitor;
 }
 
@@ -108,7 +82,8 @@ EarlyStopSpec read_early_stop(Settings& settings, const ValidationSpec& validati
 ValidationSpec read_validation(Settings& settings, const DataSpec& data) {
   ValidationSpec validation = read_passes(settings, data);
   validation.reward = read_reward(settings);
-  if (validation.reward && validation.share == 0) settings.reject(kRewardKey, "{}", kNeedsData);
+  if (validation.reward && validation.share == 0 && !samples_answers(settings))
+    settings.reject(kRewardKey, "{}", kNeedsData);
   validation.max_answers = settings.integer("trainer.limit_val_answers");
   validation.max_new_tokens = settings.integer("model.objective.max_new_tokens");
   if (settings.flag(kEarlyStopKey)) validation.early_stop = read_early_stop(settings, validation);

@@ -4,7 +4,10 @@
 
 #include <gtest/gtest.h>
 
+#include <random>
+
 #include "engine/decode/decoder.h"
+#include "engine/objective/rollouts.h"
 #include "engine/train/step.h"
 #include "tiny_model.h"
 
@@ -37,22 +40,19 @@ RecordedStep record_step(TinyModel& tiny, Objective& objective) {
   return {result, recorder.gradients};
 }
 
-// Takes the general path with another objective's loss.
-struct WithoutTokenWeights : Objective {
-  explicit WithoutTokenWeights(Objective& other) : inner(other) {}
-
-  RowSource step_rows(RowSource data) override { return inner.step_rows(data); }
-  double denominator(const TokenCounts& counts) const override { return inner.denominator(counts); }
-  Tensor loss(const Tensor& log_probabilities, const MicroBatch& batch) const override {
-    return inner.loss(log_probabilities, batch);
+// The cross-entropy, by the general path.
+struct SummedTokens : Objective {
+  double denominator(const TokenCounts& counts) const override {
+    return static_cast<double>(counts.labelled_tokens);
   }
-
-  Objective& inner;
+  std::vector<Tensor> terms(const Tensor& log_probabilities, const MicroBatch& /*batch*/) const override {
+    return {-log_probabilities};
+  }
 };
 
-void expect_paths_agree(TinyModel& tiny, Objective& objective) {
-  WithoutTokenWeights general(objective);
-  const RecordedStep wanted = record_step(tiny, objective);
+void expect_paths_agree(TinyModel& tiny) {
+  SummedTokens general;
+  const RecordedStep wanted = record_step(tiny, *make_objective({tiny.job, tiny.model.target()}));
   const RecordedStep got = record_step(tiny, general);
   EXPECT_NEAR(got.result.loss, wanted.result.loss, 1e-6);
   ASSERT_FALSE(wanted.gradients.empty());
@@ -63,34 +63,20 @@ void expect_paths_agree(TinyModel& tiny, Objective& objective) {
   }
 }
 
-struct OnTinyRows : Objective {
-  RowSource step_rows(RowSource /*data*/) override {
+// The mean over documents of the square of each one's log-probability.
+struct SquaredDocuments : Objective {
+  RowSource step_rows(Model& /*model*/, RowSource /*data*/, int64_t /*completed_steps*/) override {
     return {[](int64_t position) { return tiny_rows({})[position % 2]; }, {0, 5}};
   }
-};
-
-// The weights have both signs, as advantages do.
-struct WeightedTokens : OnTinyRows {
-  double denominator(const TokenCounts& /*counts*/) const override { return 7; }
-  Tensor loss(const Tensor& log_probabilities, const MicroBatch& batch) const override {
-    return -(log_probabilities * token_weights(batch).value()).sum();
-  }
-  std::optional<Tensor> token_weights(const MicroBatch& batch) const override {
-    return batch.targets.to(at::kFloat).sin();
-  }
-};
-
-// The mean over documents of the square of each one's log-probability.
-struct SquaredDocuments : OnTinyRows {
   double denominator(const TokenCounts& counts) const override {
     return static_cast<double>(counts.labelled_documents);
   }
-  Tensor loss(const Tensor& log_probabilities, const MicroBatch& batch) const override {
-    const Tensor sums =
-        at::zeros({batch.labelled_documents}).index_add(0, batch.target_documents, log_probabilities);
-    return (sums.square() + 1).sum();
+  std::vector<Tensor> terms(const Tensor& log_probabilities, const MicroBatch& batch) const override {
+    const Tensor sums = sum_by_document(log_probabilities, batch);
+    return {sums.square() + 1, at::ones_like(sums)};
   }
-  Json step_metrics() override { return {{"margin", 2}}; }
+  int64_t figures() const override { return 1; }
+  Json metrics(std::span<const double> sums) const override { return {{"documents", sums[0]}}; }
 };
 
 TEST(Objective, NextTokenGivesTheSameOnBothPaths) {
@@ -100,22 +86,35 @@ TEST(Objective, NextTokenGivesTheSameOnBothPaths) {
       job.batch.global_rows = 3;
       if (lora) job.lora = LoraSpec{.rank = 4, .targets = lora_target_names(job.model.architecture)};
       TinyModel tiny(job);
-      expect_paths_agree(tiny, *make_objective(tiny.job, tiny.model));
+      expect_paths_agree(tiny);
     }
   }
 }
 
-TEST(Objective, WeightsOfTokensGiveTheSameOnBothPaths) {
-  TinyModel tiny(tiny_job("llama"));
-  WeightedTokens objective;
-  expect_paths_agree(tiny, objective);
+TEST(Objective, AdvantagesIgnoreFailedRewardsAndAnyShiftOrScale) {
+  std::mt19937 random(7);  // NOLINT(cert-msc32-c,cert-msc51-cpp): the cases must repeat
+  for (int trial = 0; trial < 200; ++trial) {
+    std::vector<Rollout> scored(2 + random() % 7);
+    for (Rollout& answer : scored) answer.reward = 0.1 * static_cast<double>(random() % 3);
+    std::vector<Rollout> moved = scored;
+    for (Rollout& answer : moved) answer.reward = 1e3 * answer.reward.value_or(0) + 0.7;
+    moved.emplace_back();
+    set_advantages(scored, {});
+    set_advantages(moved, {});
+    EXPECT_EQ(moved.back().advantage, 0);
+    EXPECT_EQ(has_signal(scored),
+              std::ranges::count(scored, scored[0].reward, &Rollout::reward) < std::ssize(scored));
+    EXPECT_EQ(has_signal(moved), has_signal(scored));
+    for (size_t index = 0; index < scored.size(); ++index)
+      EXPECT_NEAR(scored[index].advantage, moved[index].advantage, 1e-2);
+  }
 }
 
 TEST(Objective, ALossOfWholeDocumentsHasTheRightValueAndGradients) {
   TinyModel tiny(tiny_job("llama"));
   SquaredDocuments objective;
   const RecordedStep step = record_step(tiny, objective);
-  EXPECT_EQ(step.result.metrics["margin"], 2);
+  EXPECT_EQ(step.result.metrics["documents"], 8);
 
   // The same from each document's logits. Of the five rows, three have two labelled documents and two have
   // one.

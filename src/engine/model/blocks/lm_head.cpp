@@ -21,14 +21,17 @@ MicroBatch with_numbers_of_chunk(MicroBatch batch, int64_t first, int64_t rows) 
 // by their gradient.
 //
 // For the loss, a forward() that saves already takes the gradient through the output matrix, so it must run
-// only once for a micro-batch. For log-probabilities, backward() computes the logits again.
+// only once for a micro-batch. It does so for log-probabilities too if that matrix is frozen, and backward()
+// then only weighs each token's gradient. Otherwise backward() computes the logits again.
 class LmHead : public Block {
  public:
   LmHead(const Unit& unit, const Unit* tied, const ModelContext& context)
       : target_(context.target),
         norm_(unit, "norm", target_.kernels, context.job.model.architecture.norm_epsilon),
         table_(tied != nullptr ? *tied : unit, tied != nullptr ? "embedding" : "output", context),
-        output_(table_.weight()) {
+        output_(table_.weight()),
+        trains_tokens_(
+            (tied != nullptr ? tied->find("embedding.tokens") : unit.find("output.tokens")).has_value()) {
     if (!unit.find("output.lora_A")) return;
     ModelContext without_fp8 = context;
     without_fp8.fp8 = nullptr;
@@ -44,13 +47,14 @@ class LmHead : public Block {
 
     if (pass.head_output == HeadOutput::kLoss) {
       const double gradient_scale = saved != nullptr ? pass.scales.objective : 0;
-      return {{"loss", loss_(rows, pass, batch.token_weights, gradient_scale)}};
+      return {{"loss", loss_(rows, pass, /*weights=*/{}, gradient_scale)}};
     }
     if (pass.head_output == HeadOutput::kLogProbabilities) {
       const Tensor losses = at::empty({rows.size(0)}, target_.options(at::kFloat));
-      loss_(rows, pass, /*weights=*/{}, /*gradient_scale=*/0, losses);
+      loss_(rows, pass, /*weights=*/{}, /*gradient_scale=*/saved != nullptr && is_frozen() ? 1 : 0, losses);
       return {{kLogProbabilities, losses.neg_()}};
     }
+    if (pass.head_output == HeadOutput::kHidden) return {{"hidden", rows}};
     if (adapted_) return {{"logits", adapted_->forward(rows, pass, nullptr).to(at::kFloat)}};
     const Tensor logits = at::empty({rows.size(0), output_.shape()[0]}, target_.options(at::kFloat));
     // A prefill wants the logits of only a few rows too.
@@ -63,8 +67,11 @@ class LmHead : public Block {
     const MicroBatch& batch = pass.batch;
     // loss_() overwrites the rows with their gradient: here, or already in forward().
     Tensor gradient = take(saved, "rows");
-    if (pass.head_output == HeadOutput::kLogProbabilities)
-      loss_(gradient, pass, -gradients.at(kLogProbabilities), /*gradient_scale=*/1);
+    if (pass.head_output == HeadOutput::kLogProbabilities) {
+      const Tensor weights = -gradients.at(kLogProbabilities);
+      is_frozen() ? gradient.mul_(weights.unsqueeze(1))
+                  : loss_(gradient, pass, weights, /*gradient_scale=*/1);
+    }
     if (batch.labelled.defined()) {
       gradient = at::zeros({batch.tokens(), gradient.size(1)}, gradient.options())
                      .index_copy_(0, batch.labelled, gradient);
@@ -77,6 +84,8 @@ class LmHead : public Block {
   BlockTraits traits() const override { return {.forward_starts_backward = true}; }
 
  private:
+  bool is_frozen() const { return !output_.is_trainable() && !adapted_ && !trains_tokens_; }
+
   // Returns the fp64 sum of the tokens' losses times their `weights`, and fills `token_losses` if that is
   // defined. Unless `gradient_scale` is 0, overwrites `normed` with its gradient and adds to the output
   // matrix's.
@@ -105,8 +114,12 @@ class LmHead : public Block {
         return weights.defined() ? values.mul_(weights.narrow(0, first, rows).unsqueeze(1)) : values;
       };
       const auto add_losses_ = [&](const Tensor& logits) {
-        const Tensor losses =
-            cross_entropy_(logits, pass.batch.targets.narrow(0, first, rows), gradient_scale);
+        const MicroBatch& batch = pass.batch;
+        if (batch.temperature != 1) logits.div_(batch.temperature);
+        const double scale = gradient_scale / batch.temperature;
+        const Tensor losses = batch.logit_loss
+                                  ? batch.logit_loss(logits, first, scale)
+                                  : cross_entropy_(logits, batch.targets.narrow(0, first, rows), scale);
         if (token_losses.defined()) token_losses.narrow(0, first, rows).copy_(losses);
         total.add_(weighted_(losses.unsqueeze(1)).sum(at::kDouble));
       };
@@ -163,6 +176,7 @@ class LmHead : public Block {
   Norm norm_;
   TokenTable table_;  // Either it trains whole or some of its rows do, never both.
   Weight output_;
+  bool trains_tokens_;             // On any tensor-parallel rank, since all must make the same passes.
   std::optional<Linear> adapted_;  // With LoRA on the lm_head.
 };
 

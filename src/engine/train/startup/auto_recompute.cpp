@@ -78,6 +78,15 @@ Job with_real_rows(Job job) {
   if (job.data.synthetic || job.model.architecture.vision) return job;
   const int64_t longest = TokenShards(job.data.train_shards).longest_row();
   const int64_t step_rows = job.batch.global_rows;
+  if (job.objective.rows() == RowKind::kPair) {
+    // Shorter pairs fill the room of one document together, and the planner counts two documents for a row.
+    const int64_t room = std::max(longest, std::min(job.data.row_length, step_rows * longest));
+    job.validation.micro_rows =
+        divide_up(job.validation.micro_rows * std::max(longest, job.data.row_length), room);
+    job.data.row_length = divide_up(room, 2);
+    return job;
+  }
+  if (job.objective.grpo) return job;
   if (static_cast<double>(step_rows * longest) >=
           RankLoad(job).micro_rows * static_cast<double>(job.data.row_length) ||
       job.parallel.pipeline > 1) {

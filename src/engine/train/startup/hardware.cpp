@@ -31,6 +31,7 @@ at::Device choose_device(Accelerator wanted, int64_t local_rank) {
 
 // A driver, library or chip that computes wrongly must stop the run before it costs anything.
 void check_kernels(const Job& job, const ComputeTarget& target, const DeviceInfo& device) {
+  if (job.guide && target.device.is_cuda()) check_kernels(guide_job(job), target, device);
   const Architecture& architecture = job.model.architecture;
   // Even packed rows may come out as documents of one length, far into a run.
   const bool may_use_cudnn = target.device.is_cuda() && target.dtype == at::kBFloat16;

@@ -37,7 +37,7 @@ constexpr int64_t kMostCpuTokens = 1024;
 constexpr int64_t kLeastCpuWork = 1 << 27;
 
 int64_t micro_batch_tokens(const Job& job) {
-  return std::min(job.batch.micro_rows, divide_up(job.batch.global_rows, job.parallel.data())) *
+  return std::min(job.batch.micro_rows, divide_up(step_documents(job), job.parallel.data())) *
          job.data.row_length;
 }
 
