@@ -80,6 +80,7 @@ class Command:
     words: Sequence[object]
     env: Mapping[str, str] = field(default_factory=dict)
     descriptors: Sequence[int] = ()
+    input: Path = Path(os.devnull)
 
 
 @dataclass
@@ -133,7 +134,7 @@ class Host:
                     [str(word) for word in command.words],
                     env={**os.environ, **common, **command.env},
                     pass_fds=command.descriptors,
-                    stdin=subprocess.DEVNULL,
+                    stdin=stack.enter_context(command.input.open()),
                     stdout=out,
                     stderr=err,
                 )
@@ -189,6 +190,7 @@ class EngineRun(Run):  # type: ignore[misc]
         }
         self.settings = merged(place, *layers)
         self.events: Sequence[Json] = []
+        self.input = Path(os.devnull)  # What an agent would send.
 
     def train(self, status: int = 0, seconds: float = COMMAND_SECONDS, **changes: Any) -> "EngineRun":
         """Each of the job's nodes is one rank, and all share this machine's device."""
@@ -197,7 +199,7 @@ class EngineRun(Run):  # type: ignore[misc]
         words = [BIN / "braise-engine", "train", self.job_path]
         world = job.get("parallel", {}).get("nodes", 1)
         with ExitStack() as stack:
-            commands = [Command(words)]
+            commands = [Command(words, {"BRAISE_AGENT_SCORES": "1"}, input=self.input)]
             if world > 1:
                 store = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
                 commands = [rank_command(words, rank, world, store) for rank in range(world)]

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+import against_trl
 import decoding
 import peer
 import transformers
@@ -269,7 +270,8 @@ PARTS: dict[str, dict[str, Check]] = {
         key: partial(benchmark, key=key, fill=fill)
         for key, fill in {"1b": small_model, "8b-layers": wide_layers, "8b-lora": lora}.items()
     }
-    | {"generate": generation},
+    | {"generate": generation}
+    | against_trl.CHECKS,
     "races": {
         "long-documents": partial(race, workload=LONG_DOCUMENTS, shape={}),
         "experts": partial(race, workload=WIDE, shape=MIXTRAL),

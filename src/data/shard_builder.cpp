@@ -27,13 +27,20 @@ std::vector<int32_t> document_lengths(const TokenizedExample& tokenized) {
   return {chosen, all - chosen};
 }
 
-// Of a pair or a prompt. No document's first token has a label, so one shift serves them all.
+// Of a pair or a prompt. A document with labels ends where it predicts the last, since nothing later counts.
 Row row_of(const TokenizedExample& tokenized) {
-  Row row{.ids = tokenized.ids,
-          .targets = {tokenized.labels.begin() + 1, tokenized.labels.end()},
-          .document_lengths = document_lengths(tokenized),
-          .record = tokenized.record};
-  row.targets.push_back(kNoTarget);
+  Row row{.record = tokenized.record};
+  int64_t first = 0;
+  for (const int32_t length : document_lengths(tokenized)) {
+    const auto labels = std::span(tokenized.labels).subspan(first, length);
+    int32_t last = length - 1;
+    while (last > 0 && labels[last] == kNoTarget) --last;
+    const int32_t kept = row.document_lengths.emplace_back(last > 0 ? last : length);
+    row.ids.insert(row.ids.end(), tokenized.ids.begin() + first, tokenized.ids.begin() + first + kept);
+    row.targets.insert(row.targets.end(), labels.begin() + 1, labels.begin() + 1 + last);
+    row.targets.resize(row.ids.size(), kNoTarget);
+    first += length;
+  }
   return row;
 }
 

@@ -1,6 +1,7 @@
 // The sizes of a model's units on one rank, from which memory and traffic follow.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "job/job.h"
@@ -34,6 +35,14 @@ struct Holdings {
 
 // Of the job's layout, only the tensor and expert degrees matter.
 Holdings measure_holdings(const Job& job);
+
+// The tokens that shorter rows may fill in place of one full row. A CPU gains nothing from more than about a
+// thousand, and pairs need no more, since they are not packed to the row's length.
+inline int64_t room_of_a_row(const Job& job, bool on_cpu) {
+  constexpr int64_t kEnoughForACpu = 1024;
+  return on_cpu && job.objective.rows() == RowKind::kPair ? std::min(job.data.row_length, kEnoughForACpu)
+                                                          : job.data.row_length;
+}
 
 // The rows and micro-batches of a step, on the data-parallel rank that gets the most. Each answer of a
 // pair or of a group counts as a row.

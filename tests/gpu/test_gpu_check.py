@@ -47,12 +47,15 @@ def test_the_rehearsal_goes_on_after_a_failure(tmp_path):
         "ranks/pipeline",
         "speed/8b-lora",
         "speed/generate",
+        "speed/dpo",
+        "speed/grpo",
     ]
     result = gpu_check(tmp_path, ",".join(parts), programs=tmp_path)
     assert result.returncode == 1
-    assert re.search(r"\n7 checks in \d+ s; failed: kernels/full-sizes\n$", result.stdout), result.stdout
+    assert re.search(r"\n9 checks in \d+ s; failed: kernels/full-sizes\n$", result.stdout), result.stdout
     assert "speed over torch.compile" in result.stdout
     assert "speed over transformers' generate" in result.stdout
+    assert result.stdout.count("speed over TRL") == 2
 
 
 @pytest.mark.full

@@ -9,8 +9,21 @@ import numpy as np
 NO_TARGET = -100
 
 
+def record_files(records):
+    import xxhash  # Only a host that has TRL needs it, and has it.
+
+    ends = np.cumsum([len(record) for record in records]).tolist()
+    index = [
+        (row, ends[row], xxhash.xxh3_128_intdigest(record) >> 64 ^ row) for row, record in enumerate(records)
+    ]
+    return {
+        "records.bin": np.frombuffer(b"".join(records), np.uint8),
+        "record_index.bin": np.array(index, "<u8"),
+    }
+
+
 def write_shards(folder, rows, id_bytes=4):
-    """Each row is a dict of `ids`, `targets` (already shifted) and `document_lengths`."""
+    """Each row is a dict of `ids`, `targets` (already shifted) and `document_lengths`, and perhaps a `record`."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     word = np.dtype(f"<u{id_bytes}")
@@ -27,13 +40,15 @@ def write_shards(folder, rows, id_bytes=4):
         "documents.bin": np.concatenate([row["document_lengths"] for row in rows]).astype("<i4"),
         "rows.bin": np.stack([token_ends, document_ends, sums], axis=1).astype("<u8"),
     }
+    if has_records := "record" in rows[0]:
+        files |= record_files([row["record"].encode() for row in rows])
     digest = hashlib.sha256()
     for name, values in files.items():
         values.tofile(folder / name)
         digest.update(values.tobytes())
     manifest = {
         "format": "braise-token-shards",
-        "version": 1,
+        "version": 3 if has_records else 1,
         "id_bytes": id_bytes,
         "rows": len(rows),
         "tokens": int(token_ends[-1]),

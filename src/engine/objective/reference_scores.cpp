@@ -68,7 +68,8 @@ bool ReferenceScores::score_run(const Job& job, const ComputeTarget& target, con
   const int64_t batch = job.batch.global_rows;
   const int64_t end =
       std::min(job.max_steps * batch, job.data.weights.empty() ? rows.rows_per_epoch() : INT64_MAX);
-  Clock::time_point saved_at = Clock::now();
+  const Clock::time_point began = Clock::now();
+  Clock::time_point saved_at = began;
   for (int64_t first = 0; first < end; first += batch) {
     note_progress();
     if (!add({[&](int64_t position) { return rows.read(position); }, {first, first + batch}}, job, model,
@@ -84,7 +85,9 @@ bool ReferenceScores::score_run(const Job& job, const ComputeTarget& target, con
     if (stops) return false;
   }
   add_validation(job, model);
-  if (reference) write(job, mesh);
+  if (!reference) return true;
+  write(job, mesh);
+  emit("reference", {{"seconds", std::chrono::duration<double>(Clock::now() - began).count()}});
   return true;
 }
 

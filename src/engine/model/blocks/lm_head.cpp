@@ -17,12 +17,17 @@ MicroBatch with_numbers_of_chunk(MicroBatch batch, int64_t first, int64_t rows) 
   return batch;
 }
 
+Tensor weighted_(const Tensor& rows, const Tensor& weights) {
+  return weights.defined() ? rows.mul_(weights.unsqueeze(1)) : rows;
+}
+
 // "hidden" in, and what Pass::head_output asks for out. Logits exist one chunk at a time, and are overwritten
 // by their gradient.
 //
 // For the loss, a forward() that saves already takes the gradient through the output matrix, so it must run
 // only once for a micro-batch. It does so for log-probabilities too if that matrix is frozen, and backward()
-// then only weighs each token's gradient. Otherwise backward() computes the logits again.
+// then only weighs each token's gradient. If the matrix trains, backward() needs the gradient of the logits.
+// A single chunk is kept for that, and several are computed again.
 class LmHead : public Block {
  public:
   LmHead(const Unit& unit, const Unit* tied, const ModelContext& context)
@@ -50,6 +55,12 @@ class LmHead : public Block {
       return {{"loss", loss_(rows, pass, /*weights=*/{}, gradient_scale)}};
     }
     if (pass.head_output == HeadOutput::kLogProbabilities) {
+      if (saved != nullptr && !is_frozen() && !adapted_ && rows.size(0) > 0 &&
+          rows_per_chunk(rows) == rows.size(0)) {
+        const Tensor& logits = (*saved)["logits"] = empty_logits(rows.size(0));
+        target_.kernels.matmul_(logits, rows, table_.value().t(), /*accumulate=*/false, 1);
+        return {{kLogProbabilities, token_losses_(logits, batch, 0, /*gradient_scale=*/1).neg_()}};
+      }
       const Tensor losses = at::empty({rows.size(0)}, target_.options(at::kFloat));
       loss_(rows, pass, /*weights=*/{}, /*gradient_scale=*/saved != nullptr && is_frozen() ? 1 : 0, losses);
       return {{kLogProbabilities, losses.neg_()}};
@@ -69,8 +80,13 @@ class LmHead : public Block {
     Tensor gradient = take(saved, "rows");
     if (pass.head_output == HeadOutput::kLogProbabilities) {
       const Tensor weights = -gradients.at(kLogProbabilities);
-      is_frozen() ? gradient.mul_(weights.unsqueeze(1))
-                  : loss_(gradient, pass, weights, /*gradient_scale=*/1);
+      if (saved.contains("logits")) {
+        through_output_(gradient, take(saved, "logits"), table_.value(), weights);
+      } else if (is_frozen()) {
+        weighted_(gradient, weights);
+      } else {
+        loss_(gradient, pass, weights, /*gradient_scale=*/1);
+      }
     }
     if (batch.labelled.defined()) {
       gradient = at::zeros({batch.tokens(), gradient.size(1)}, gradient.options())
@@ -86,42 +102,40 @@ class LmHead : public Block {
  private:
   bool is_frozen() const { return !output_.is_trainable() && !adapted_ && !trains_tokens_; }
 
-  // Returns the fp64 sum of the tokens' losses times their `weights`, and fills `token_losses` if that is
-  // defined. Unless `gradient_scale` is 0, overwrites `normed` with its gradient and adds to the output
-  // matrix's.
+  // The ranks' ranges may differ by one, but their chunks must not.
+  int64_t rows_per_chunk(const Tensor& normed) const {
+    return logit_rows_per_chunk(
+        normed.size(0), output_.info().shape()[0] / target_.mesh.tensor.size() * normed.element_size(),
+        normed.is_cpu());
+  }
+
+  // Aligned rows keep an odd vocabulary on the fast GEMMs. An odd number of cache lines in a row spreads a
+  // column over the sets of a CPU's cache.
+  Tensor empty_logits(int64_t rows) const {
+    const int64_t vocabulary = output_.shape()[0];
+    const int64_t stride = round_up(vocabulary, 16) | (target_.device.is_cpu() ? 16 : 0);
+    return at::empty({rows, stride}, target_.options()).narrow(1, 0, vocabulary);
+  }
+
+  // Returns the fp64 sum of the tokens' losses, and fills `token_losses` if that is defined. Unless
+  // `gradient_scale` is 0, overwrites `normed` with the gradient of the losses times any `weights`, and adds
+  // to the output matrix's.
   Tensor loss_(const Tensor& normed, const Pass& pass, const Tensor& weights, double gradient_scale,
                const Tensor& token_losses = {}) const {
     Tensor total = at::zeros({}, target_.options(at::kDouble));
     if (normed.size(0) == 0) return total;
-    const Kernels& kernels = target_.kernels;
     const Tensor output = table_.value();
-    const Tensor output_gradient = gradient_scale != 0 ? output_.gradient() : Tensor();
-    const int64_t vocabulary = output.size(0);
-    // The ranks' ranges may differ by one, but their chunks must not.
-    const int64_t chunk = logit_rows_per_chunk(
-        normed.size(0), output_.info().shape()[0] / target_.mesh.tensor.size() * normed.element_size(),
-        normed.is_cpu());
-    // Aligned rows keep an odd vocabulary on the fast GEMMs. An odd number of cache lines in a row spreads a
-    // column over the sets of a CPU's cache.
-    const int64_t stride = round_up(vocabulary, 16) | (normed.is_cpu() ? 16 : 0);
-    const Tensor buffer =
-        at::empty({adapted_ ? 0 : chunk, stride}, normed.options()).narrow(1, 0, vocabulary);
+    const int64_t chunk = rows_per_chunk(normed);
+    const Tensor buffer = empty_logits(adapted_ ? 0 : chunk);
 
     for (int64_t first = 0; first < normed.size(0); first += chunk) {
       const int64_t rows = std::min(chunk, normed.size(0) - first);
       const Tensor x = normed.narrow(0, first, rows);
-      const auto weighted_ = [&](const Tensor& values) {
-        return weights.defined() ? values.mul_(weights.narrow(0, first, rows).unsqueeze(1)) : values;
-      };
+      const Tensor own_weights = weights.defined() ? weights.narrow(0, first, rows) : Tensor();
       const auto add_losses_ = [&](const Tensor& logits) {
-        const MicroBatch& batch = pass.batch;
-        if (batch.temperature != 1) logits.div_(batch.temperature);
-        const double scale = gradient_scale / batch.temperature;
-        const Tensor losses = batch.logit_loss
-                                  ? batch.logit_loss(logits, first, scale)
-                                  : cross_entropy_(logits, batch.targets.narrow(0, first, rows), scale);
+        const Tensor losses = token_losses_(logits, pass.batch, first, gradient_scale);
         if (token_losses.defined()) token_losses.narrow(0, first, rows).copy_(losses);
-        total.add_(weighted_(losses.unsqueeze(1)).sum(at::kDouble));
+        total.add_(losses.sum(at::kDouble));
       };
       if (adapted_) {
         const MicroBatch part = with_numbers_of_chunk(pass.batch, first, rows);
@@ -130,23 +144,39 @@ class LmHead : public Block {
         const Tensor logits = adapted_->forward(x, own, &saved);
         add_losses_(logits);
         if (gradient_scale == 0) continue;
-        const Linear::Backward backward = adapted_->backward_input(weighted_(logits), own, saved);
+        const Linear::Backward backward =
+            adapted_->backward_input(weighted_(logits, own_weights), own, saved);
         adapted_->backward_weights(backward, x, own);
         x.copy_(backward.input_gradient);
         continue;
       }
       const Tensor logits = buffer.narrow(0, 0, rows);
-      kernels.matmul_(logits, x, output.t(), /*accumulate=*/false, 1);
+      target_.kernels.matmul_(logits, x, output.t(), /*accumulate=*/false, 1);
       add_losses_(logits);
-      if (gradient_scale == 0) continue;
-      // Weighting the rows of x and of its gradient equals weighting the logits' rows, and is cheaper.
-      if (table_.trains_rows()) table_.add_row_gradient(logits.index_select(1, table_.ids()), weighted_(x));
-      if (output_gradient.defined())
-        kernels.matmul_(output_gradient, logits.t(), weighted_(x), /*accumulate=*/true, 1);
-      kernels.matmul_(x, logits, output, /*accumulate=*/false, 1);
-      weighted_(x);
+      if (gradient_scale != 0) through_output_(x, logits, output, own_weights);
     }
     return total;
+  }
+
+  // From the `gradient` of x's logits: adds to that of the `output` matrix, and overwrites x with its own.
+  // Weighting the rows of x and of its gradient equals weighting the logits' rows, and is cheaper.
+  void through_output_(const Tensor& x, const Tensor& gradient, const Tensor& output,
+                       const Tensor& weights) const {
+    weighted_(x, weights);
+    if (table_.trains_rows()) table_.add_row_gradient(gradient.index_select(1, table_.ids()), x);
+    if (const Tensor output_gradient = output_.gradient(); output_gradient.defined())
+      target_.kernels.matmul_(output_gradient, gradient.t(), x, /*accumulate=*/true, 1);
+    target_.kernels.matmul_(x, gradient, output, /*accumulate=*/false, 1);
+    weighted_(x, weights);
+  }
+
+  // Of the labelled tokens from `first` on, as Kernels::cross_entropy_().
+  Tensor token_losses_(const Tensor& logits, const MicroBatch& batch, int64_t first,
+                       double gradient_scale) const {
+    if (batch.temperature != 1) logits.div_(batch.temperature);
+    const double scale = gradient_scale / batch.temperature;
+    return batch.logit_loss ? batch.logit_loss(logits, first, scale)
+                            : cross_entropy_(logits, batch.targets.narrow(0, first, logits.size(0)), scale);
   }
 
   // The kernel gives each rank the loss and gradient as if its range were the whole vocabulary, against a

@@ -74,13 +74,13 @@ int64_t least_memory(const std::vector<RankMemory>& ranks) {
 
 // The planner assumes full rows. If a whole step of the data's longest rows is smaller than one full
 // micro-batch, this returns a job whose micro-batch is that step, so the plan does not overestimate.
-Job with_real_rows(Job job) {
+Job with_real_rows(Job job, bool on_cpu) {
   if (job.data.synthetic || job.model.architecture.vision) return job;
   const int64_t longest = TokenShards(job.data.train_shards).longest_row();
   const int64_t step_rows = job.batch.global_rows;
   if (job.objective.rows() == RowKind::kPair) {
     // Shorter pairs fill the room of one document together, and the planner counts two documents for a row.
-    const int64_t room = std::max(longest, std::min(job.data.row_length, step_rows * longest));
+    const int64_t room = std::max(longest, std::min(room_of_a_row(job, on_cpu), step_rows * longest));
     job.validation.micro_rows =
         divide_up(job.validation.micro_rows * std::max(longest, job.data.row_length), room);
     job.data.row_length = divide_up(room, 2);
@@ -111,7 +111,7 @@ RecomputePlan settle_recompute(const Job& job, const ComputeTarget& target) {
   const std::vector<RankMemory> ranks = Json(mesh.exchange(measure_memory(job, target.device)));
   const bool ran_out = std::ranges::any_of(ranks, &RankMemory::ran_out);
   const int64_t memory = least_memory(ranks);
-  Job planned = with_real_rows(job);
+  Job planned = with_real_rows(job, target.device.is_cpu());
   if (ran_out) planned.compute.recompute = Recompute::kFull;
   const Machine machine{.accelerated = !target.device.is_cpu(), .memory_bytes = static_cast<double>(memory)};
   const Prediction own = predict_stage(planned, machine, mesh.coordinates.pipeline);
