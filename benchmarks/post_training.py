@@ -121,20 +121,17 @@ def compare(objective: str, size: int, options: argparse.Namespace) -> tuple[flo
             rates.append(IN_A_STEP[objective] / seconds)
             length = statistics.mean(line.get("answer_length", 0) for line in read_lines(trainer.metrics)[1:])
             lengths = f", answers of {length:.1f} tokens" if length else ""
-            print(
-                f"{objective}, {label}: {rates[-1]:.3f} a second, {trainer.peak_bytes() / 1e9:.2f} GB{lengths}",
-                flush=True,
-            )
+            peak = trainer.peak_bytes() / 1e9
+            print(f"{objective}, {label}: {rates[-1]:.3f} a second, {peak:.2f} GB{lengths}", flush=True)
     own_memory, other_memory = (trainer.peak_bytes() for trainer in trainers.values())
     return rates[0] / rates[1], own_memory / other_memory
 
 
 def meets_targets(objective: str, options: argparse.Namespace) -> bool:
     speed, memory = min(compare(objective, size, options) for size in options.sizes or TRL_SIZES[objective])
-    print(
-        f"{objective}: {speed:.2f} times TRL's best speed (target {SPEED_TARGETS[objective]}), in {memory:.2f} of its memory"
-    )
-    return speed >= SPEED_TARGETS[objective] and (objective != "dpo" or memory <= DPO_MEMORY_TARGET)
+    target = SPEED_TARGETS[objective]
+    print(f"{objective}: {speed:.2f} times TRL's best speed (target {target}), in {memory:.2f} of its memory")
+    return speed >= target and (objective != "dpo" or memory <= DPO_MEMORY_TARGET)
 
 
 def main() -> int:

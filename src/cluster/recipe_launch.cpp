@@ -65,7 +65,8 @@ std::string run_headline(const Json& summary, const Launch& launch) {
   const Outcome outcome = summary["outcome"].get<std::optional<Outcome>>().value_or(Outcome());
   std::string text = fmt::format("Finished {} at step {}", name, step);
   for (const char* key : {"loss", "val_loss"}) {
-    if (summary[key].is_number()) text += fmt::format(", {} {:.4f}", key, summary[key].get<double>());
+    if (summary[key].is_number() && !launch.job.objective.grpo)
+      text += fmt::format(", {} {:.4f}", key, summary[key].get<double>());
   }
   text += ".";
   if (outcome.stopped_early) text += " Validation had stopped improving.";

@@ -90,7 +90,7 @@ std::vector<std::string> describe_gain(const Outcome& outcome) {
     const std::optional<double> before = figure_named(outcome.baseline, name);
     const std::optional<double> after = figure_named(outcome.figures, name);
     if (!after || (!before && outcome.step == outcome.last_step)) continue;
-    std::string& line = lines.emplace_back(fmt::format("{:<11} ", name));
+    std::string& line = lines.emplace_back(fmt::format("{:<10}  ", name));
     if (before) line += fmt::format("{:.4f} untuned, ", *before);
     line += fmt::format("{:.4f} at step {}", *after, outcome.step);
     if (const Json interval = outcome.figures.value(fmt::format("{}_interval", name), Json());

@@ -189,6 +189,13 @@ void with_secrets_masked(std::vector<std::string>& warnings, const std::function
   for (std::string& warning : warnings) warning = composition.secrets.mask(warning);
 }
 
+const char* key_of_model(const Settings& settings, const std::string& name) {
+  for (const char* key : {kModelKey, kTeacherKey, kReferenceKey}) {
+    if (settings.has(key) && !settings.is_wrong(key) && expand_home(settings.text(key)) == name) return key;
+  }
+  return kModelKey;
+}
+
 // Wraps `source` to record the folder that each Hub name was downloaded to. A model that cannot be had here
 // is left unchecked if the nodes may have it, and so is one in S3 if `spares_buckets`.
 ModelSource watch_source(const ModelSource& source, bool spares_buckets, Settings& settings,
@@ -210,7 +217,7 @@ ModelSource watch_source(const ModelSource& source, bool spares_buckets, Setting
     }
   };
   return {[&, fetch](const std::string& name, const std::string& token, bool with_weights) {
-            return fetch(kModelKey, name, [&] {
+            return fetch(key_of_model(settings, name), name, [&] {
               return source.model_folder(name, token, with_weights && !settings.paths_may_be_elsewhere());
             });
           },

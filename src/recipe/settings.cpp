@@ -168,7 +168,7 @@ void Settings::check_empty(const ConfigValue& config, const std::string& path) {
     reject(name, "is empty; give {}, or write null for the default", describe(domain));
   } else if (name == kModelKey && filled_in) {
     reject(name, "is empty; name a model, or write null to start from random weights");
-  } else if (name == "model.data.val_dir" || name == kAdapterKey) {
+  } else if (name == "model.data.val_dir" || name == kAdapterKey || name == kReferenceKey) {
     warn(name, "is empty, so it counts as unset; write null if you mean that");
   }
 }

@@ -225,6 +225,21 @@ def test_a_model_and_an_adapter_go_to_the_bucket_and_come_back(site):
     assert "final-model/config.json" in site.keys("remote/peft_full/steps_6")
 
 
+def test_a_teacher_comes_from_the_bucket(site):
+    first = site.host("first")
+    first("run", "recipe.yaml", site.data, f"{FINAL}={site.address}/teacher")
+    hosts = [site.host("remote"), site.host("local")]
+    for host, teacher in zip(hosts, (f"{site.address}/teacher", first.run / "model"), strict=True):
+        host(
+            "run",
+            "recipe.yaml",
+            site.data,
+            "model.objective.name=distill",
+            f"model.objective.teacher={teacher}",
+        )
+    assert weights(hosts[0].run) == weights(hosts[1].run) != weights(first.run)
+
+
 def test_only_the_weights_that_the_index_names_are_fetched(site):
     base = save_tiny_llama(site.folder / "base", max_shard_size="200KB")
     for path in base.iterdir():

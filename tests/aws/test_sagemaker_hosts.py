@@ -11,6 +11,8 @@ from support.awkward import awkward_strings, write_config
 from support.clusters.aws import RECIPE, TEXT, aws_environment, free_ports, metrics
 from support.clusters.sagemaker import CLUSTER, CONFIG, Attempt, render
 from support.clusters.servers import Namespace, wait_for
+from support.post_training import objective, prompts, save_chat_model
+from support.programs import write_json_lines
 
 STOPPED = 75
 RECIPE_WORDS = ["recipe.yaml", *CLUSTER, f"{CONFIG}.inputs.s3.train=s3://bucket/data", "trainer.num_nodes=2"]
@@ -107,6 +109,27 @@ def test_a_model_in_a_channel_is_adapted_and_both_exports_are_kept(braise, submi
     assert (host / "model/model.safetensors").exists() and (
         host / "model/adapter/adapter_model.safetensors"
     ).exists()
+
+
+def test_two_hosts_sample_and_compare_with_a_reference_in_a_channel(braise, submit):
+    for seed, name in enumerate(["base", "reference"]):
+        save_chat_model(braise.folder / "bucket" / name, seed)
+    (braise.folder / "bucket/data/text.txt").unlink()
+    write_json_lines(
+        braise.folder / "bucket/data/train.jsonl", [record | {"answer": "a"} for record in prompts()]
+    )
+    words = [f"+{CONFIG}.inputs.s3.{name}=s3://bucket/{name}" for name in ("base", "reference")]
+    words += [
+        "model.hf_model_name_or_path=/opt/ml/input/data/base",
+        "trainer.max_steps=2",
+        "trainer.accelerator=cpu",
+        "trainer.devices=1",
+    ]
+    words += objective(
+        "grpo", reward="contains", max_new_tokens=8, beta=0.1, reference="/opt/ml/input/data/reference"
+    )
+    first, _ = submit("fine-tuning/grpo", *RECIPE_WORDS[1:], *words)().end(0).hosts
+    assert "guided by `reference`" in (first / "model/README.md").read_text()
 
 
 def test_the_cause_of_a_failure_is_left_for_the_service(braise, submit):

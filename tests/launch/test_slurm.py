@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from support import post_training
 from support.awkward import files_holding
 from support.clusters.launches import (
     LONG,
@@ -21,7 +22,7 @@ from support.clusters.launches import (
 from support.clusters.servers import need, wait_for
 from support.clusters.slurm import Slurm
 from support.clusters.stand_ins import write_program
-from support.programs import BIN
+from support.programs import BIN, write_json_lines
 from support.tiny import RUN
 
 pytestmark = pytest.mark.usefixtures("tiny")
@@ -82,6 +83,34 @@ def test_two_nodes_match_the_local_loss(tmp_path, gres):
         job = braise.json("run", *script, "cluster=slurm")
         assert follow(braise, job)["state"] == "completed"
         assert ("gpu:1" in slurm.field(job, "tres-per-node")) == gres
+
+
+@pytest.mark.parametrize("name", ["dpo", "distill", "grpo"])
+def test_post_training_on_two_nodes_matches_the_local_run(braise, tmp_path, name):
+    for seed, folder in enumerate(["base", "teacher"]):
+        post_training.save_chat_model(tmp_path / folder, seed)
+    write_json_lines(tmp_path / "data.jsonl", post_training.pairs())
+    words = [
+        "run",
+        f"fine-tuning/{name}",
+        "model.hf_model_name_or_path=base",
+        "model.data.train_dir=data.jsonl",
+        "trainer.max_steps=3",
+        "trainer.precision=32",
+        "trainer.accelerator=cpu",
+        "model.global_batch_size=3",
+        "trainer.devices=1",
+    ]
+    if name == "distill":
+        words.append("model.objective.teacher=teacher")
+    if name == "grpo":
+        words += post_training.objective(
+            name, reward=post_training.command_reward(tmp_path), max_new_tokens=8, beta=0.1
+        )
+    braise(*words, "run.name=here")
+    status = follow(braise, braise.json(*words, "cluster=slurm", TWO_NODES))
+    assert status["state"] == "completed", status["log"]
+    assert series(tmp_path, name) == pytest.approx(series(tmp_path, "here"), rel=1e-4)
 
 
 def test_a_pytorch_script_averages_gradients_across_nodes(braise, tmp_path):

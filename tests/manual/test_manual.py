@@ -1,5 +1,6 @@
 """Runs the commands of the README and the tutorials as written, and checks what the manual quotes."""
 
+import json
 import os
 import re
 import shutil
@@ -92,6 +93,14 @@ def test_the_fine_tuning_tutorial(follow, tmp_path, monkeypatch, capsys, stand_i
     assert [names["answer"](untuned, line["prompt"]) for line in lines[40:]] == ours[40:]
 
 
+@pytest.mark.parametrize("stand_ins", [True, pytest.param(False, marks=pytest.mark.full)])
+def test_the_post_training_tutorial(follow, tmp_path, stand_ins):
+    follow("docs/post-training.md", stand_ins)
+    for name, figure in {"dpo": "val_accuracy", "grpo": "val_reward"}.items():
+        outcome = json.loads((tmp_path / "results" / name / "outcome.json").read_text())
+        assert outcome["figures"][figure] >= outcome["baseline"][figure] + (0 if stand_ins else 0.2)
+
+
 def test_the_pre_training_tutorial(follow, tmp_path):
     (tmp_path / "corpus").mkdir()
     for page in PAGES[:12]:
@@ -118,7 +127,7 @@ def test_every_link_leads_somewhere():
         return {"", *(re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles)}
 
     broken = []
-    for page in [*PAGES, ROOT / "CHANGELOG.md", ROOT / "benchmarks/README.md"]:
+    for page in [*PAGES, ROOT / "CHANGELOG.md", *ROOT.glob("[bst]*/**/README.md")]:
         for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
             target = page.parent / path if path else page
             if not target.exists() or (anchor and anchor not in anchors(target)):

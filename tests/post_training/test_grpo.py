@@ -6,7 +6,16 @@ import math
 import pytest
 import torch
 from support.models import load, save_adapter
-from support.post_training import SAMPLES, command_reward, grpo, play_agent, prompts, turn, with_held_out
+from support.post_training import (
+    REWARD,
+    SAMPLES,
+    command_reward,
+    grpo,
+    play_agent,
+    prompts,
+    turn,
+    with_held_out,
+)
 from support.programs import write_json_lines
 from support.reference import assert_close_tensors, assert_same_bits
 
@@ -89,7 +98,7 @@ def test_a_batch_that_is_all_masked_changes_nothing(braise, tmp_path):
 
 @pytest.mark.parametrize("overrides", [[], ["trainer.devices=2", "model.pipeline_model_parallel_degree=2"]])
 def test_equal_rewards_cost_no_backward_pass_and_earn_a_warning(braise, tmp_path, overrides):
-    program = "import json, sys\nfor line in sys.stdin: print(json.dumps({'id': json.loads(line)['id'], 'reward': 0.1}))"
+    program = REWARD.replace('sum(asked["completion"].encode()) % 3', "0.1")
     run = grpo(
         braise, "run", "trainer.max_steps=2", *overrides, reward=command_reward(tmp_path, program), samples=3
     ).train()

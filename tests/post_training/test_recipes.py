@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from support.clusters.sagemaker import CLUSTER
 from support.models import load
 from support.post_training import chats, objective, pairs, post_training, prompts, save_chat_model
 from support.programs import write_json_lines
@@ -40,6 +41,7 @@ def recipe(braise, name):
             "holds a secret",
         ),
         ("grpo", ["model.objective.reward={url: 'http://127.0.0.1/', header: x}"], "has `header`"),
+        ("grpo", ["model.objective.reward={url: 'http://127.0.0.1/', bearer_from: GRADER}"], "TOKEN or KEY"),
         ("grpo", ["model.objective.reward={lambda_arn: grader}"], "such as arn:aws:lambda"),
         ("grpo", ["model.objective.reward={judge: gpt}"], "needs a judge's `model`"),
         ("grpo", ["model.objective.reference=teacher"], "only by the KL term"),
@@ -143,3 +145,20 @@ def test_a_run_keeps_its_teacher(braise, tmp_path):
     braise("run", *words, "trainer.max_steps=2", "model.objective.teacher=moved")
     save_chat_model(tmp_path / "teacher", seed=6, num_hidden_layers=3, hidden_size=96)
     assert "the weights of model.objective.teacher" in braise.refuses("run", *words, "trainer.max_steps=3")
+
+
+@pytest.mark.parametrize(
+    "cluster", [["cluster=k8s", "container=braise:1"], CLUSTER], ids=["k8s", "sagemaker"]
+)
+def test_a_dry_run_leaves_a_teacher_in_a_bucket_to_the_nodes(braise, cluster):
+    remote = ["model.data.train_dir=s3://bucket/data.jsonl", "model.objective.teacher=s3://bucket/teacher"]
+    result = braise(
+        "run",
+        "fine-tuning/distill",
+        SOURCES[0],
+        *remote,
+        *cluster,
+        "--dry-run",
+        env={"AWS_ENDPOINT_URL": "http://127.0.0.1:9"},
+    )
+    assert "model.objective.teacher: a dry run does not read s3://bucket/teacher" in result.stderr

@@ -91,14 +91,16 @@ def test_an_outage_ends_the_run_with_its_steps_saved_and_its_token_hidden(braise
             else (503, request.headers["Authorization"])
         )
 
-    token = {"env": {"GRADER": "hunter2hunter2"}}
+    token = {"env": {"GRADER_TOKEN": "hunter2hunter2"}}
     rarely = [
         "trainer.max_steps=3",
         "run.max_restarts=0",
         "exp_manager.checkpoint_callback_params.every_n_train_steps=100",
     ]
     with reward_server(until_step_three) as (url, requests):
-        run = grpo(braise, "run", *rarely, reward=f"{{url: '{url}', bearer_from: GRADER}}", reward_retries=1)
+        run = grpo(
+            braise, "run", *rarely, reward=f"{{url: '{url}', bearer_from: GRADER_TOKEN}}", reward_retries=1
+        )
         message = run.train(status=1, **token).result.stderr
     assert requests[0].headers["Authorization"] == "Bearer hunter2hunter2"
     assert max(request.attempt for request in requests) == 2
@@ -108,7 +110,7 @@ def test_an_outage_ends_the_run_with_its_steps_saved_and_its_token_hidden(braise
     with reward_server(well) as (moved, _):
         assert run.train(
             f"model.objective.reward={{url: '{moved}'}}",
-            "++model.objective.reward.bearer_from=GRADER",
+            "++model.objective.reward.bearer_from=GRADER_TOKEN",
             **token,
         ).series("step") == [1, 2, 3]
 
@@ -190,7 +192,8 @@ def test_a_judge_behind_an_openai_style_address(braise, text, finish, outcome):
         url,
         requests,
     ):
-        judge = f"{{model: big, url: '{url}/v1/', range: [1, 10], prompt: '{{{{ record.rubric }}}}: {{{{ prompt }}}} {{{{ response }}}}'}}"
+        form = "{{ record.rubric }}: {{ prompt }} {{ response }}"
+        judge = f"{{model: big, url: '{url}/v1/', range: [1, 10], prompt: '{form}'}}"
         run = grpo(braise, "run", *ONCE, records=records, reward=f"{{judge: {judge}}}", reward_retries=0)
         run.train(status=1 if isinstance(outcome, str) else 0, env={"OPENAI_API_KEY": "not-for-this-server"})
     assert outcome in run.result.stderr if isinstance(outcome, str) else run.series("reward") == [outcome]

@@ -46,6 +46,19 @@ def test_a_stored_job_trains_on_its_stored_shards(braise, stored, name, expected
     assert series(run, "loss")[3] == pytest.approx(expected["losses"][3], rel=1e-3 if name == "fp8" else 1e-5)
 
 
+def test_a_run_stored_between_two_updates_goes_on_with_its_prompts_and_answers(braise, monkeypatch):
+    shutil.copytree(HERE / "version-3-prompts", braise.folder, dirs_exist_ok=True)
+    run = braise.folder / "results/grpo"
+    job = json.loads((run / "job.json").read_text().replace('"/example/', f'"{braise.folder}/'))
+    (run / "job.json").write_text(json.dumps(job | {"max_steps": 4}))
+    monkeypatch.setenv("BRAISE_AGENT_SCORES", "1")
+    engine("train", run / "job.json")
+    assert series(run, "loss") == pytest.approx(
+        json.loads((braise.folder / "losses.json").read_text()), rel=1e-4
+    )
+    assert "Resuming after step 4" in braise("run", "recipe.yaml", "trainer.max_steps=5").stderr
+
+
 def test_a_half_done_run_keeps_the_defaults_of_its_release(braise):
     """Its data has a test file, an empty answer and a long record, and its cache is gone."""
     shutil.copytree(HERE / "version-1-defaults", braise.folder, dirs_exist_ok=True)

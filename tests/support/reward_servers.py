@@ -21,14 +21,17 @@ import awscli
 from botocore import auth, awsrequest, credentials, serialize, session
 service, operation, parameters, sent, keys, region = json.load(sys.stdin)
 model = session.Session().get_service_model(service)
-built = serialize.create_serializer(model.protocol).serialize_to_request(parameters, model.operation_model(operation))
+serializer = serialize.create_serializer(model.protocol)
+built = serializer.serialize_to_request(parameters, model.operation_model(operation))
 headers = {name.lower(): value for name, value in sent["headers"].items()}
 signed = headers["authorization"].partition("SignedHeaders=")[2].partition(",")[0].split(";")
-request = awsrequest.AWSRequest("POST", f"http://{headers['host']}{sent['path']}", {name: headers[name] for name in signed}, sent["body"].encode())
+url = f"http://{headers['host']}{sent['path']}"
+request = awsrequest.AWSRequest("POST", url, {name: headers[name] for name in signed}, sent["body"].encode())
 request.context["timestamp"] = headers["x-amz-date"]
 signer = auth.SigV4Auth(credentials.Credentials(*keys), model.signing_name, region)
 signature = signer.signature(signer.string_to_sign(request, signer.canonical_request(request)), request)
-print(json.dumps([built["method"], built["url_path"], json.loads(built["body"]), signer.scope(request), signature, signed]))
+call = [built["method"], built["url_path"], json.loads(built["body"])]
+print(json.dumps([*call, signer.scope(request), signature, signed]))
 """
 
 

@@ -23,7 +23,7 @@ def record_files(records):
 
 
 def write_shards(folder, rows, id_bytes=4):
-    """Each row is a dict of `ids`, `targets` (already shifted) and `document_lengths`, and perhaps a `record`."""
+    """Each row is a dict of `ids`, `targets` (already shifted), `document_lengths` and perhaps a `record`."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     word = np.dtype(f"<u{id_bytes}")

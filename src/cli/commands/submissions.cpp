@@ -101,7 +101,9 @@ void print_status(const Json& fields, const RunRecord& run) {
   print_result(text);
   if (fields["step"].is_null()) return;
   const std::string refusal = refusal_of([&] {
-    print_result(plot_in_text("loss", read_history(fields["run_dir"].get<std::string>()).of("loss")));
+    const History history = read_history(fields["run_dir"].get<std::string>());
+    const char* field = history.of("reward").empty() ? "loss" : "reward";
+    print_result(plot_in_text(field, history.of(field)));
   });
   if (!refusal.empty()) print_warning("no plot: " + refusal);
 }

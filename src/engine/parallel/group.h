@@ -38,6 +38,9 @@ enum class Reduction { kSum, kMax };
 // A group of one does nothing and copies nothing, so one device needs no code of its own. Failures throw
 // PeerLost, unless they are this rank's own.
 //
+// On a GPU all computation runs on one stream, and each group has an NCCL stream. A transfer starts after the
+// computation queued so far, and its buffers are held until the compute stream has waited for it.
+//
 // A GPU may run the operations of different groups one at a time, in the order in which they were started. So
 // the ranks' orders must fit together even if every start waited for all members.
 class Group {

@@ -13,8 +13,6 @@ namespace braise {
 namespace {
 
 constexpr const char* kNameKey = "model.objective.name";
-constexpr const char* kTeacherKey = "model.objective.teacher";
-constexpr const char* kReferenceKey = "model.objective.reference";
 
 std::string key_of(std::string_view name) {
   return fmt::format("model.objective.{}", name);
@@ -53,7 +51,7 @@ void reject_keys_of_others(Settings& settings) {
 }
 
 // As each was published.
-void apply_variant(const std::string& variant, GrpoSpec& grpo) {
+void apply_grpo_variant(const std::string& variant, GrpoSpec& grpo) {
   if (variant == "dapo") {
     grpo.clip_high = 0.28;
     grpo.mask_truncated = true;
@@ -80,7 +78,7 @@ GrpoSpec read_grpo(Settings& settings, const Job& job) {
     settings.reject(kRewardKey,
                     "is not set, and grpo learns from it; set it to a preset such as gsm8k, or to {{command: "
                     "[WORD, ...]}}");
-  apply_variant(settings.text(key_of("variant")), grpo);
+  apply_grpo_variant(settings.text(key_of("variant")), grpo);
   settings.read(key_of("clip_low"), grpo.clip_low);
   settings.read(key_of("clip_high"), grpo.clip_high);
   settings.read(key_of("loss_mean"), grpo.mean);
@@ -126,12 +124,7 @@ const char* guide_key(const Job& job) {
 
 void read_guide(Settings& settings, const ModelSource& source, Job& job) {
   const char* key = guide_key(job);
-  if (settings.is_wrong(key)) return;
-  if (!settings.has(key)) {
-    if (job.objective.name == ObjectiveKind::kDistill && !settings.is_plan())
-      settings.reject(key, "is not set; name the model to learn from");
-    return;
-  }
+  if (!settings.has(key) || settings.is_wrong(key)) return;
   if (job.objective.grpo && !job.objective.has_reference())
     return settings.reject(key, "is used only by the KL term; set {} above 0, or this to null",
                            key_of("beta"));
@@ -175,6 +168,8 @@ void read_objective(Settings& settings, Job& job) {
     settings.reject(key_of("beta"), "must be above 0 for {}", settings.text(kNameKey));
   if (objective.name == ObjectiveKind::kDistill && objective.beta > 1)
     settings.reject(key_of("beta"), "must be from 0, the forward KL, to 1, the reverse KL");
+  if (objective.name == ObjectiveKind::kDistill && !settings.has(kTeacherKey) && !settings.is_plan())
+    settings.reject(kTeacherKey, "is not set; name the model to learn from");
   if (objective.rows() != RowKind::kDocuments) check_data(settings, job.data);
   if (objective.name != ObjectiveKind::kGrpo) return;
   objective.grpo = read_grpo(settings, job);

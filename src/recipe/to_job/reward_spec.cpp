@@ -58,8 +58,12 @@ void read_address(const Json& given, RewardPart& part) {
   part.bearer_from = text_in(given, "bearer_from");
   if (!part.url.starts_with("http://") && !part.url.starts_with("https://"))
     refuse("needs a `url` that starts with http:// or https://");
-  if (part.bearer_from != keep_only(part.bearer_from, "", '_'))
-    refuse("needs the name of a variable in `bearer_from`, and not the token itself");
+  // Under any other name, a value in env_vars would be written to the run's files.
+  if (!part.bearer_from.empty() &&
+      (part.bearer_from != keep_only(part.bearer_from, "", '_') || !is_secret_variable(part.bearer_from)))
+    refuse(
+        "needs in `bearer_from` the name of a variable that has TOKEN or KEY in it, and not the token "
+        "itself");
 }
 
 void read_judge(const Json& written, RewardPart& part) {
