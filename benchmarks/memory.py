@@ -6,12 +6,13 @@ The exit status is 1 if a prediction is off by more than a tenth, or a short run
 import argparse
 import json
 import os
+import random
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from programs import braise, read_lines
+from programs import VARIED_REWARD, braise, read_lines
 
 RECIPE: dict[str, Any] = {
     "trainer": {"accelerator": "cpu", "precision": 32, "max_steps": 2},
@@ -67,12 +68,48 @@ LONG_RUNS = {
     "GSM8K unpacked, 300 steps": VARIED,
     "GSM8K unpacked, 300 steps, bf16": f"{VARIED} trainer.precision=bf16",
 }
+# A real model, by the built-in recipe that the first word names.
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REAL = f"hf_model_name_or_path={REAL_MODEL} trainer.accelerator=cpu trainer.precision=32 trainer.max_steps=2"
+REAL += " max_context_width=256 global_batch_size=2 data.held_out_share=0"
+REAL += " exp_manager.checkpoint_callback_params.save_last=false"
+DPO = f"fine-tuning/dpo {REAL} data.train_dir=pairs.jsonl"
+DISTILL = f"fine-tuning/distill {REAL} data.train_dir=chats.jsonl objective.teacher={REAL_MODEL}"
+GRPO = f"fine-tuning/grpo {REAL} data.train_dir=prompts.jsonl objective.max_new_tokens=32"
+GRPO += " objective.reward={command:[./reward.py]}"
+OBJECTIVE_RUNS = {
+    "SmolLM2, DPO": DPO,
+    "SmolLM2, DPO, LoRA": f"{DPO} peft.peft_type=lora",
+    "SmolLM2, distillation": DISTILL,
+    "SmolLM2, GRPO": GRPO,
+    "SmolLM2, GRPO, LoRA, KL": f"{GRPO} peft.peft_type=lora objective.beta=0.04",
+}
+
+
+def write_full_rows(folder: Path) -> None:
+    """A plan is for rows that fill the context. Each word is a token, and the chat template adds 32."""
+    chance = random.Random(0)
+
+    def text(length: int) -> str:
+        return " ".join(chance.choices(["one", "two", "red", "blue", "cat", "dog", "and", "the"], k=length))
+
+    files = {
+        "pairs": [{"prompt": text(4), "chosen": text(216), "rejected": text(216)} for _ in range(4)],
+        "chats": [{"prompt": text(4), "completion": text(216)} for _ in range(4)],
+        "prompts": [{"prompt": text(188)} for _ in range(4)],
+    }
+    for name, records in files.items():
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    (folder / "reward.py").write_text(f"#!{sys.executable}\n{VARIED_REWARD}")
+    (folder / "reward.py").chmod(0o755)
 
 
 def on_recipe(folder: Path, command: str, name: str, overrides: str) -> Any:
+    words = overrides.split()
+    recipe = "recipe.yaml" if "=" in words[0] else words.pop(0)
     blocks = ("trainer.", "exp_manager.")
-    keys = [word if word.startswith(blocks) else f"model.{word}" for word in overrides.split()]
-    return braise(folder, command, "recipe.yaml", f"run.name={name}", *keys, OMP_NUM_THREADS="1")
+    keys = [word if word.startswith(blocks) else f"model.{word}" for word in words]
+    return braise(folder, command, recipe, f"run.name={name}", *keys, OMP_NUM_THREADS="1")
 
 
 def mapped_bytes(run_dir: Path) -> int:
@@ -87,7 +124,8 @@ def main() -> int:
     data = Path(os.environ.get("BRAISE_TEST_DATA", ".")) / "gsm8k" / "train.jsonl"
     parser.add_argument("--gsm8k", type=Path, default=data, help="its train.jsonl (default: %(default)s)")
     arguments = parser.parse_args()
-    runs = {name: overrides for name, overrides in (RUNS | LONG_RUNS).items() if arguments.only in name}
+    every = RUNS | LONG_RUNS | OBJECTIVE_RUNS
+    runs = {name: overrides for name, overrides in every.items() if arguments.only in name}
     if not runs:
         parser.error(f"no run has {arguments.only!r} in its name")
     if runs.keys() & LONG_RUNS and not arguments.gsm8k.is_file():
@@ -97,6 +135,7 @@ def main() -> int:
         folder = Path(scratch)
         (folder / "recipe.yaml").write_text(json.dumps(RECIPE))
         (folder / "gsm8k.jsonl").symlink_to(arguments.gsm8k.resolve())
+        write_full_rows(folder)
         if any(TUNED in overrides for overrides in runs.values()):
             brief = "trainer.max_steps=1 max_context_width=8 exp_manager.export_full_model.save_last=true"
             on_recipe(folder, "run", "base", f"{BASE} {brief}")

@@ -13,7 +13,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from programs import BRAISE, cpu_has_bf16, peer_command, read_lines
+from programs import BRAISE, VARIED_REWARD, cpu_has_bf16, peer_command, read_lines
 from turns import Trainer, run_in_turns
 
 THREADS = len(os.sched_getaffinity(0))
@@ -24,12 +24,6 @@ IN_A_STEP = {"dpo": PAIRS, "grpo": PROMPTS * SAMPLES}
 TRL_SIZES = {"dpo": [1, 2], "grpo": [4, 8]}
 SPEED_TARGETS = {"dpo": 2.5, "grpo": 3}
 DPO_MEMORY_TARGET = 0.5
-# It differs within every group, so that no backward pass is skipped.
-REWARD = """
-import json, sys
-for asked in map(json.loads, sys.stdin):
-    print(json.dumps({"id": asked["id"], "reward": sum(asked["completion"].encode()) % 101}))
-"""
 
 
 def records(objective: str, problems: list[dict[str, str]], steps: int) -> list[dict[str, Any]]:
@@ -50,7 +44,7 @@ def records(objective: str, problems: list[dict[str, str]], steps: int) -> list[
 
 
 def ours(objective: str, folder: Path, options: argparse.Namespace) -> Trainer:
-    (folder / "reward.py").write_text(REWARD)
+    (folder / "reward.py").write_text(VARIED_REWARD)
     words = [
         f"model.hf_model_name_or_path={options.model}",
         f"model.data.train_dir={folder / 'train.jsonl'}",

@@ -8,6 +8,12 @@ from pathlib import Path
 from typing import Any
 
 BRAISE = Path(os.environ.get("BRAISE_BIN", Path(__file__).resolve().parents[1] / "build" / "bin")) / "braise"
+# A reward command whose score differs within every group, so that no backward pass is skipped.
+VARIED_REWARD = """
+import json, sys
+for asked in map(json.loads, sys.stdin):
+    print(json.dumps({"id": asked["id"], "reward": sum(asked["completion"].encode()) % 101}))
+"""
 
 
 def braise(folder: Path, *words: str, **variables: str) -> Any:
