@@ -61,6 +61,8 @@ def ours(objective: str, folder: Path, options: argparse.Namespace) -> Trainer:
             f"model.objective.reward={{command: ['{sys.executable}', '{folder / 'reward.py'}']}}",
             f"model.objective.max_new_tokens={options.new_tokens}",
         ]
+    else:
+        words.append("model.objective.nll_weight=0")  # TRL's default.
     command = [str(BRAISE), "run", f"fine-tuning/{objective}", *words]
     return Trainer([command], THREADS, folder / objective / "metrics.jsonl", folder / "log")
 

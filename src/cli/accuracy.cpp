@@ -115,7 +115,9 @@ Json add_figures(const Contestant& contestant, const std::string& label, std::st
   const Answering& answering = contestant.answering.value();
   const auto [mean, low, high] = estimate_mean(answering.rewards());
   const int64_t cut_off = std::ranges::count(answering.answers(), "length", &Answer::reason);
-  text += fmt::format("reward {:.4f}  (95% interval {:.4f} to {:.4f})  over {}{}\n", mean, low, high,
+  const std::string bounds =
+      low == high ? "the same for each" : fmt::format("95% interval {:.4f} to {:.4f}", low, high);
+  text += fmt::format("reward {:.4f}  ({})  over {}{}\n", mean, bounds,
                       count_of(std::ssize(contestant.questions), "record"), label);
   if (cut_off > 0)
     text += fmt::format("  --max-new-tokens cut off {} of its answers\n", format_count(cut_off));

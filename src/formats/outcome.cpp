@@ -95,8 +95,12 @@ std::vector<std::string> describe_gain(const Outcome& outcome) {
     line += fmt::format("{:.4f} at step {}", *after, outcome.step);
     if (const Json interval = outcome.figures.value(fmt::format("{}_interval", name), Json());
         interval.size() == 2) {
-      line += fmt::format(" (95% interval {:.2f} to {:.2f}, over {} records)", interval[0].get<double>(),
-                          interval[1].get<double>(), outcome.figures.value("val_records", 0));
+      // Equal rewards show no spread to estimate from, so an interval without a width is not certainty.
+      const std::string bounds = interval[0] == interval[1]
+                                     ? "the same for each"
+                                     : fmt::format("95% interval {:.2f} to {:.2f}", interval[0].get<double>(),
+                                                   interval[1].get<double>());
+      line += fmt::format(" ({}, over {} records)", bounds, outcome.figures.value("val_records", 0));
     }
     if (outcome.quantized) line += ", on the 4-bit base";
   }

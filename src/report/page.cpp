@@ -92,6 +92,8 @@ std::string summary_table(const std::vector<History>& runs) {
     add("tokens", count);
     add("loss", decimal);
     add("val_loss", decimal);
+    if (summary["val_loss"].is_null() && !summary["val_reward"].is_null())
+      row.back() = "reward " + decimal(summary["val_reward"]);
     add("median_tokens_per_second", count);
     add("peak_memory_bytes", [](double bytes) { return fmt::format("{:.2f} GB", bytes / 1e9); });
     add("skipped_steps", count);

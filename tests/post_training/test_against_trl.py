@@ -90,19 +90,19 @@ def assert_trains_alike(run, trainer, **figures):
 
 
 DPO_CASES = {
-    "dpo": (objective("dpo"), {}),
+    "dpo": (objective("dpo", nll_weight=0), {}),
     # TRL's sigmoid loss has no smoothing, but this sum of its losses comes to a smoothing of 0.1.
     "smoothed": (
-        objective("dpo", label_smoothing=0.1),
+        objective("dpo", label_smoothing=0.1, nll_weight=0),
         {"loss_type": ["sigmoid", "robust"], "loss_weights": [1.2, -0.2], "label_smoothing": 0.25},
     ),
-    "with-nll": (
-        objective("dpo", beta=0.3, nll_weight=0.5),
-        {"beta": 0.3, "loss_type": ["sigmoid", "sft"], "loss_weights": [1, 0.5]},
+    "with-the-default-nll": (
+        objective("dpo", beta=0.3),
+        {"beta": 0.3, "loss_type": ["sigmoid", "sft"], "loss_weights": [1, 0.2]},
     ),
     "ipo": (objective("ipo", beta=0.4), {"beta": 0.4, "loss_type": ["ipo"]}),
-    "other-reference": (objective("dpo", reference="other"), {}),
-    "from-an-adapter": ([*objective("dpo"), *ADAPTER], {}),
+    "other-reference": (objective("dpo", reference="other", nll_weight=0), {}),
+    "from-an-adapter": ([*objective("dpo", nll_weight=0), *ADAPTER], {}),
 }
 
 

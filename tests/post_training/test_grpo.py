@@ -106,6 +106,7 @@ def test_equal_rewards_cost_no_backward_pass_and_earn_a_warning(braise, tmp_path
     assert (
         "nothing has been learned so far: each prompt's answers all got the same reward" in run.result.stderr
     )
+    assert "Most answers were cut off" in run.result.stderr
     assert_same_bits(run.state("weight"), load(tmp_path / "base").state_dict())
 
 
@@ -158,6 +159,12 @@ def test_a_prompt_that_a_preset_cannot_score_is_refused_by_its_line(braise):
     ]
     message = grpo(braise, "run", records=records, reward="gsm8k").train(status=2).result.stderr
     assert "run.jsonl, line 2: the reward `gsm8k` cannot score this record" in message
+
+
+def test_a_chosen_answer_is_never_taken_for_the_prompt(braise):
+    records = [{"prompt": prompt, "chosen": "yes", "rejected": "no"} for prompt in ("a", None)]
+    message = grpo(braise, "run", records=records).train(status=2).result.stderr
+    assert "line 2: it has a chosen answer, but no prompt" in message
 
 
 def test_prompts_and_answers_stay_within_a_row(braise):

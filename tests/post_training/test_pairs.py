@@ -157,7 +157,9 @@ def test_pairs_that_prefer_nothing_are_dropped(braise):
 def test_the_first_loss_is_ln_2(braise, tmp_path, overrides):
     save_adapter(tmp_path / "adapter", tmp_path / "base")
     give_tokenizer(save_variant(tmp_path / "dropping", "gpt2", resid_pdrop=0.3, attn_pdrop=0.3))
-    run = post_training(braise, "run", pairs(), *objective("dpo"), "trainer.max_steps=1", *overrides).train()
+    run = post_training(
+        braise, "run", pairs(), *objective("dpo", nll_weight=0), "trainer.max_steps=1", *overrides
+    ).train()
     assert (run.metrics[0]["loss"], run.metrics[0]["margin"]) == pytest.approx((math.log(2), 0), abs=1e-9)
 
 
@@ -180,7 +182,7 @@ def test_a_pair_has_the_same_loss_beside_a_long_one(braise):
 
 
 def test_a_reference_that_is_named_gives_the_same_order_and_curve(braise):
-    settings = [*objective("dpo"), "model.data.shuffle=true", "trainer.max_steps=14"]
+    settings = [*objective("dpo", nll_weight=0), "model.data.shuffle=true", "trainer.max_steps=14"]
     own = post_training(braise, "own", pairs(), *settings).train()
     named = post_training(braise, "named", pairs(), *settings, "model.objective.reference=base").train()
     plain = post_training(braise, "plain", pairs(), *settings, "model.objective.name=simpo").train()
@@ -195,14 +197,16 @@ def test_a_mix_is_scored_whenever_its_rows_come_up(braise):
         "model.data.weights=[9,1]",
         "model.data.shuffle=true",
     ]
-    run = post_training(braise, "run", pairs(4), *objective("dpo"), *mix, "trainer.max_steps=20").train()
+    run = post_training(
+        braise, "run", pairs(4), *objective("dpo", nll_weight=0), *mix, "trainer.max_steps=20"
+    ).train()
     assert run.series("loss")[-1] < 0.6
 
 
 @pytest.mark.parametrize("method", ["null", "qlora_4bit"])
 def test_a_run_reports_what_it_gained(braise, method):
     overrides = [
-        *objective("dpo"),
+        *objective("dpo", nll_weight=0),
         with_held_out(braise, pairs(12, seed=1)),
         f"model.peft.peft_type={method}",
     ]

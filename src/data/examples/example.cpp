@@ -179,11 +179,11 @@ std::array<Example, 2> read_preference_pair(Json& fields, const ExampleRules& ru
   Members members = members_of_record(copy, rules);
   std::optional<ColumnSet> set = find_column_set(members, rules.columns);
   if (!set || !set->is_preference) {
-    throw BadFile(
-        fmt::format("a preference objective needs a `chosen` and a `rejected` answer, and the fields are {}. "
-                    "If they have other "
-                    "names, set model.data.columns.chosen and model.data.columns.rejected",
-                    quoted(members.names(false))));
+    throw BadFile(fmt::format(
+        "a preference objective needs a `chosen` and a `rejected` answer, and the fields are {}. "
+        "If they have other names, set model.data.columns.chosen and model.data.columns.rejected. "
+        "To learn from one answer, use fine-tuning/sft",
+        quoted(members.names(false))));
   }
   Example chosen = read_example(fields, rules);
   Example rejected{.shape = set->shape, .messages = Json::array(), .rules = &rules};

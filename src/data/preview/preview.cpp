@@ -261,9 +261,9 @@ Json preview_json(Job job, int64_t limit) {
 
 PreviewText preview_text(Job job, int64_t limit) {
   const Preview preview = read_preview(job, limit, kMostTokensInText, kTokensToCount);
-  std::string text =
-      "The model learns to predict what is ⟦in brackets⟧.\n"
-      "Ordinary text that only spells a special token is «in quotes».\n\n";
+  std::string text = job.objective.grpo ? "The model learns from its own answers to these prompts.\n"
+                                        : "The model learns to predict what is ⟦in brackets⟧.\n";
+  text += "Ordinary text that only spells a special token is «in quotes».\n\n";
   for (const auto& [tokenized, shortened, source] : preview.records) {
     const int64_t learned = std::ssize(tokenized.labels) - std::ranges::count(tokenized.labels, kNoTarget);
     text +=

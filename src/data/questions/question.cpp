@@ -85,6 +85,8 @@ class QuestionReader {
     }
     if (example.shape == Example::Shape::kTokenized)
       reject("it is tokenized already, and a prompt must be text or a chat");
+    if (example.shape == Example::Shape::kText && example.from_preference)
+      reject("it has a chosen answer, but no prompt apart from it; put that in a field `prompt`");
     example.shape == Example::Shape::kText ? ask_to_continue(example.text) : ask_to_answer(example);
     const Json& answer = verdict_.is_null() ? answer_ : verdict_;
     rules_.with_choices ? read_choices(std::move(choices), answer) : read_references(answer);

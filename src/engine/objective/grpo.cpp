@@ -139,11 +139,16 @@ class Grpo : public Objective {
     if (!(idle >= kIdleBatchesToWarn && std::has_single_bit(static_cast<uint64_t>(idle))) &&
         !(is_last && !state_.has_learned))
       return;
-    const char* cause = has_signal(state_.batch) ? "the answers whose rewards differ were all cut off, and "
-                                                   "so masked. Raise model.objective.max_new_tokens"
-                                                 : "each prompt's answers all got the same reward. Check the "
-                                                   "reward, or use prompts that the model "
-                                                   "gets right only some of the time";
+    std::string cause =
+        "each prompt's answers all got the same reward. Check the reward, or use prompts that the model gets "
+        "right only some of the time";
+    if (has_signal(state_.batch)) {
+      cause =
+          "the answers whose rewards differ were all cut off, and so masked. Raise "
+          "model.objective.max_new_tokens";
+    } else if (2 * std::ranges::count_if(state_.batch, &Rollout::truncated) > std::ssize(state_.batch)) {
+      cause += ". Most answers were cut off, so model.objective.max_new_tokens may be too low";
+    }
     emit_message("warning",
                  fmt::format("nothing {}: {}",
                              state_.has_learned ? fmt::format("was learned from the last {} batches", idle)

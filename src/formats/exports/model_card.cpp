@@ -68,6 +68,7 @@ std::string describe_objective(const Job& job) {
   const ObjectiveSpec& objective = job.objective;
   std::string text = Json(objective.name);
   if (objective.name != ObjectiveKind::kNextToken) text += fmt::format(", beta {:g}", objective.beta);
+  if (objective.nll_weight > 0) text += fmt::format(", NLL weight {:g}", objective.nll_weight);
   if (const auto& grpo = objective.grpo)
     text += fmt::format(", {} samples scored by {}", grpo->samples, describe_reward(grpo->reward));
   if (!job.guide) return text;

@@ -239,7 +239,7 @@ constexpr Key kObjective[] = {
   {"beta", kNotNegative, "", "Preferences: the scale of the margin; unset, 0.1, and for `simpo` 2. `distill`: from 0, the forward KL, to 1, the reverse; unset, 0. `grpo`: the weight of the KL term; unset, 0"},
   {"reference", kModelPath, "", "The model that `dpo`, `ipo` and the KL term of `grpo` compare with. Unset: the starting weights, with any initial adapter"},
   {"label_smoothing", {.type = Type::kNumber, .minimum = 0, .maximum = 0.5, .open_maximum = true}, "0", "For `dpo` and `simpo`: the share of pairs that are assumed to be the wrong way round"},
-  {"nll_weight", kNotNegative, "", "Adds the chosen answers' cross-entropy to a preference loss. Unset: 0, and for `orpo` 1"},
+  {"nll_weight", kNotNegative, "", "Adds the chosen answers' cross-entropy to a preference loss. Unset: 0.2 for `dpo`, 1 for `orpo`, and otherwise 0"},
   {"simpo_gamma", kNotNegative, "0.5", "The margin that `simpo` aims for"},
   {"teacher", kModelPath, "", "The model that `distill` learns from. It must have the same tokenizer"},
   {"quantize_teacher", kBool, "false", "Hold its linear weights in 4 bits"},

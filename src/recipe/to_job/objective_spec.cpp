@@ -158,7 +158,10 @@ void read_objective(Settings& settings, Job& job) {
   const bool has_pairs = objective.rows() == RowKind::kPair;
   // SimPO compares means over tokens, which are far smaller than sums.
   objective.beta = objective.name == ObjectiveKind::kSimpo ? 2 : has_pairs ? 0.1 : 0;
-  objective.nll_weight = objective.name == ObjectiveKind::kOrpo ? 1 : 0;
+  // DPO alone can widen the margin while both answers grow less likely, and then writes like neither.
+  // Llama 3 was tuned with this weight against that.
+  if (objective.name == ObjectiveKind::kDpo) objective.nll_weight = 0.2;
+  if (objective.name == ObjectiveKind::kOrpo) objective.nll_weight = 1;
   settings.read(key_of("beta"), objective.beta);
   settings.read(key_of("nll_weight"), objective.nll_weight);
   objective.label_smoothing = settings.number(key_of("label_smoothing"));
