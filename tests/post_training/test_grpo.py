@@ -106,8 +106,10 @@ def test_equal_rewards_cost_no_backward_pass_and_earn_a_warning(braise, tmp_path
     assert (
         "nothing has been learned so far: each prompt's answers all got the same reward" in run.result.stderr
     )
-    assert "Most answers were cut off" in run.result.stderr
+    assert "Most answers were cut off" not in run.result.stderr
     assert_same_bits(run.state("weight"), load(tmp_path / "base").state_dict())
+    short = run.train("run.name=short", "model.objective.max_new_tokens=1")
+    assert "Most answers were cut off" in short.result.stderr
 
 
 def test_a_command_gets_each_answer_with_its_own_record(braise, tmp_path):
