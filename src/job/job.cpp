@@ -15,8 +15,10 @@ constexpr int kJobVersion = 1;
 // The JSON library passes over unknown fields and enum names, so we look for what did not survive a round
 // trip.
 void find_lost_fields(const Json& given, const Json& kept, const std::string& path, Problems& problems) {
-  if (given.is_array() && kept.is_array() && given.size() == kept.size() && !given.empty() && given[0].is_object()) {
-    for (size_t index = 0; index < given.size(); ++index) find_lost_fields(given[index], kept[index], fmt::format("{}[{}]", path, index), problems);
+  if (given.is_array() && kept.is_array() && given.size() == kept.size() && !given.empty() &&
+      given[0].is_object()) {
+    for (size_t index = 0; index < given.size(); ++index)
+      find_lost_fields(given[index], kept[index], fmt::format("{}[{}]", path, index), problems);
     return;
   }
   if (!given.is_object() || !kept.is_object()) {

@@ -15,9 +15,6 @@
 #include "formats/events.h"
 
 namespace braise {
-namespace {
-
-constexpr int64_t kIdleBatchesToWarn = 4;
 
 // What a checkpoint holds.
 struct GrpoState {
@@ -27,6 +24,10 @@ struct GrpoState {
   std::vector<Rollout> batch;  // Only while it has steps left.
 };
 BRAISE_JSON_FIELDS(GrpoState, cached_tokens, idle_batches, has_learned, batch)
+
+namespace {
+
+constexpr int64_t kIdleBatchesToWarn = 4;
 
 // Answers to one prompt, which share a row so that the prompt is computed once.
 struct AnswerRow {

@@ -92,7 +92,7 @@ TEST(Objective, NextTokenGivesTheSameOnBothPaths) {
 }
 
 TEST(Objective, AdvantagesIgnoreFailedRewardsAndAnyShiftOrScale) {
-  std::mt19937 random(7);  // NOLINT(cert-msc32-c,cert-msc51-cpp): the cases must repeat
+  std::mt19937 random(7);  // NOLINT(bugprone-random-generator-seed): the cases must repeat
   for (int trial = 0; trial < 200; ++trial) {
     std::vector<Rollout> scored(2 + random() % 7);
     for (Rollout& answer : scored) answer.reward = 0.1 * static_cast<double>(random() % 3);
