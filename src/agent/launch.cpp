@@ -295,6 +295,13 @@ class Training {
   bool frozen_ = false;
 };
 
+// `job` is the one that `preparation` fills in.
+void check_inputs(Preparation& preparation, const Job& job) {
+  preparation.check_all(/*begun=*/false);
+  preparation.prepare_rows(/*quietly=*/false);
+  if (job.validation.reward || job.objective.grpo) const Examiner checks_the_records(job, {});
+}
+
 }  // namespace
 
 std::vector<fs::path> write_launch_files(Launch launch) {
@@ -306,8 +313,7 @@ std::vector<fs::path> write_launch_files(Launch launch) {
         display_path(launch.job.checkpoint.dir));
   }
   Preparation preparation(launch);
-  preparation.check_all(/*begun=*/false);
-  preparation.prepare_rows(/*quietly=*/false);
+  check_inputs(preparation, launch.job);
   if (!can_be_continued(launch.job)) launch.job.id.clear();  // So that a dry run repeats.
   std::vector<fs::path> files = preparation.freeze(fs::path(launch.job.output.run_dir) / kDryRunFolder);
   preparation.changes().keep();
@@ -316,10 +322,7 @@ std::vector<fs::path> write_launch_files(Launch launch) {
 
 void check_launch(Launch launch) {
   Preparation preparation(launch);
-  preparation.check_all(/*begun=*/false);
-  preparation.prepare_rows(/*quietly=*/false);
-  if (launch.job.validation.reward || launch.job.objective.grpo)
-    const Examiner checks_the_records(launch.job, {});
+  check_inputs(preparation, launch.job);
   preparation.changes().keep();
 }
 

@@ -12,6 +12,7 @@
 #include <cstring>
 #include <mutex>
 #include <optional>
+#include <utility>
 
 #include "base/error.h"
 #include "base/strings.h"
@@ -27,6 +28,7 @@ constexpr std::string_view kEraseLine = "\r\x1b[K";
 
 std::mutex mutex;
 std::string drawn_status;
+RewordedWarnings::Reword reword_warning;
 std::optional<Clock::time_point> last_status_time;
 
 // A closed stderr is no reason to stop the work that it reports on.
@@ -90,7 +92,19 @@ void print_message(std::string_view text) {
 }
 
 void print_warning(std::string_view text) {
-  print_message(fmt::format("warning: {}", text));
+  std::string warning(text);
+  if (const std::scoped_lock lock(mutex); reword_warning) warning = reword_warning(warning);
+  print_message("warning: " + warning);
+}
+
+RewordedWarnings::RewordedWarnings(Reword reword) {
+  const std::scoped_lock lock(mutex);
+  outer_ = std::exchange(reword_warning, std::move(reword));
+}
+
+RewordedWarnings::~RewordedWarnings() {
+  const std::scoped_lock lock(mutex);
+  reword_warning = std::move(outer_);
 }
 
 void print_result(std::string_view text) {

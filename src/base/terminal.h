@@ -20,6 +20,20 @@ void clear_status();
 void print_message(std::string_view text);
 void print_warning(std::string_view text);
 
+// While one lives, each warning passes through `reword`.
+class RewordedWarnings {
+ public:
+  using Reword = std::function<std::string(const std::string&)>;
+
+  explicit RewordedWarnings(Reword reword);
+  RewordedWarnings(const RewordedWarnings&) = delete;
+  RewordedWarnings& operator=(const RewordedWarnings&) = delete;
+  ~RewordedWarnings();
+
+ private:
+  Reword outer_;
+};
+
 // Writes to stdout at once, adding nothing. A terminal gets printable(text); a pipe gets the very bytes.
 void print_result(std::string_view text);
 

@@ -91,6 +91,8 @@ std::vector<std::string> overrides_for(const Candidate& candidate, const LoadedR
   // It would contradict the global batch once the micro-batch or the ranks have changed.
   const Json passes = value_at(loaded.configuration, "recipes.trainer.accumulate_grad_batches");
   if (!passes.is_null() && passes != 1) words.insert(words.begin() + 1, "trainer.accumulate_grad_batches=1");
+  // A batch that follows from the data does so in any layout, and naming one would change it.
+  if (loaded.choices.fits_batch) words.erase(words.begin());
   return words;
 }
 

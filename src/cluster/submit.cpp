@@ -102,13 +102,18 @@ void pin_commit(Submission& submission, const SecretValues& secrets) {
   git.commit = result.output.substr(0, result.output.find('\t'));
 }
 
-void warn_of_what_is_unchecked(const LoadedRecipe& loaded) {
+void warn_of_what_is_unchecked(const LoadedRecipe& loaded, bool dry_run) {
   for (const std::string& note : loaded.unchecked) print_warning("not checked until the job starts: " + note);
   const Workload& workload = loaded.workload;
-  if (loaded.unchecked.empty() && workload.kind == Workload::Kind::kRecipe &&
-      !nodes_share_our_files(workload.cluster.type))
+  if (!loaded.unchecked.empty() || workload.kind != Workload::Kind::kRecipe) return;
+  if (!nodes_share_our_files(workload.cluster.type)) {
     print_message(
         "The data, the weights and any earlier run are checked when the job starts, inside the cluster.");
+  } else if (dry_run) {
+    print_message(
+        "The data, the weights and any earlier run are checked when the job is submitted, and not by a dry "
+        "run.");
+  }
 }
 
 void warn_of_needs(const std::vector<Need>& needs) {
@@ -152,7 +157,7 @@ Submission make_submission(LoadedRecipe& loaded, const SubmitOptions& options) {
     if (!options.dry_run) problems.add("{}", need.message);
   }
   problems.refuse_if_any();
-  warn_of_what_is_unchecked(loaded);
+  warn_of_what_is_unchecked(loaded, options.dry_run);
   for (const std::string& warning : warnings) print_warning(warning);
   backend->inspect(submission, options.dry_run);
   warn_of_needs(submission.needs);

@@ -17,6 +17,8 @@ void Tally::add(const TokenizedExample& tokenized) {
   if (!tokenized.problem.empty()) return note(skipped_);
   if (tokenized.truncated && record_warnings_.insert("truncated").second) note(truncated_);
   if (tokenized.dropped) note(dropped_);
+  const auto explains_drop = [](const std::string& warning) { return warning.ends_with("got dropped"); };
+  if (tokenized.dropped && std::ranges::none_of(tokenized.warnings, explains_drop)) note(without_targets_);
   for (const std::string& warning : tokenized.warnings) {
     if (record_warnings_.insert(warning).second) note(warned_[warning]);
   }
@@ -36,7 +38,7 @@ std::vector<std::string> Tally::warnings(int64_t row_length) const {
   };
   warn(truncated_,
        fmt::format("exceeded model.max_context_width and got truncated to {} tokens", row_length));
-  warn(dropped_, "had nothing left to learn and got dropped");
+  warn(without_targets_, "had nothing left to learn and got dropped");
   warn(skipped_, "had a fault and got skipped");
   for (const auto& [warning, cases] : warned_) warn(cases, warning);
   warn(titled_, "had a title above the header, which got skipped", "files");

@@ -30,7 +30,7 @@ class Tally {
     std::string first;
   };
 
-  Cases truncated_, dropped_, skipped_, titled_;
+  Cases truncated_, dropped_, without_targets_, skipped_, titled_;
   std::map<std::string, Cases> warned_;
   std::set<std::string> record_warnings_;  // Each counts once for a record, however many passages it has.
   std::vector<std::string> readings_;

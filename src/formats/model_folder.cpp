@@ -189,7 +189,15 @@ bool has_tokenizer(const fs::path& folder) {
 
 void refuse_run_folder(const fs::path& folder, const char* wanted_file, const char* link) {
   std::error_code absent;
-  if (fs::exists(folder / wanted_file, absent) || !fs::exists(folder / kJobFile, absent)) return;
+  if (fs::exists(folder / wanted_file, absent)) return;
+  if (fs::exists(folder / "adapter_config.json", absent)) {
+    refuse(
+        "it is an adapter. Name the merged model, which a run keeps in its `{}`; or name the base, and give "
+        "the "
+        "adapter as model.peft.initial_adapter",
+        kModelLink);
+  }
+  if (!fs::exists(folder / kJobFile, absent)) return;
   refuse("it is a run's folder; name {}", (folder / link).string());
 }
 

@@ -1,3 +1,3 @@
 find_package(CURL REQUIRED)
 find_package(OpenSSL REQUIRED)
-braise_folder(hub PCH core USES braise_base CURL::libcurl OpenSSL::Crypto)
+braise_folder(hub PCH core USES braise_formats CURL::libcurl OpenSSL::Crypto)

@@ -165,7 +165,8 @@ void apply_override(ConfigValue& root, const Override& change, const Choices& ch
   const bool wrong_index = parent != nullptr && parent->is_list() && root.find(path) == nullptr;
   if (change.action == Action::kSet && !wrong_index)
     check_keys_exist(root, path, *change.value, change, keys);
-  if (change.action == Action::kAdd && !change.value->is_structured() &&
+  // To Hydra a key without "recipes." is a new one, and some of upstream's scripts add +run.name so.
+  if (change.action == Action::kAdd && !change.value->is_structured() && change.key != "run.name" &&
       !resolved_value(root, path, choices).is_null()) {
     refuse("{}: {} is already set ({}); drop the + to replace it", change.origin, short_path(path),
            root.find(path)->origin);

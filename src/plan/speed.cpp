@@ -266,10 +266,13 @@ StepTime estimate_step(const Job& job, const Machine& machine, const Holdings& h
   return time;
 }
 
-std::vector<std::string> speed_assumptions(const Machine& machine) {
+std::vector<std::string> speed_assumptions(const Job& job, const Machine& machine) {
   const Efficiency efficiency = machine.accelerated ? kAccelerator : kCpu;
   return {
-      "Every row is one full document, and every token is learned.",
+      job.objective.grpo ? "Every prompt and answer is as long as it may be, and no group is skipped."
+      : job.objective.rows() == RowKind::kPair
+          ? "Both sides of every pair are as long as they may be."
+          : "Every row is one full document, and every token is learned.",
       fmt::format("Arithmetic runs at {:.0f}% to {:.0f}% of {:.4g} TFLOP/s a rank{}.", 100 * efficiency.low,
                   100 * efficiency.high, machine.peak_flops / 1e12,
                   machine.accelerated ? fmt::format(", and FP8 linear layers {}x as fast", kFp8Speedup) : ""),

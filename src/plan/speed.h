@@ -44,6 +44,6 @@ StepTime estimate_step(const Job& job, const Machine& machine, const Holdings& h
                        const RecomputePlan& recompute);
 
 // What the estimate rests on, a sentence each.
-std::vector<std::string> speed_assumptions(const Machine& machine);
+std::vector<std::string> speed_assumptions(const Job& job, const Machine& machine);
 
 }  // namespace braise

@@ -2,6 +2,7 @@
 #include "recipe/recipe.h"
 
 #include "base/strings.h"
+#include "base/terminal.h"
 #include "hydra/defaults.h"
 #include "hydra/interpolation.h"
 #include "recipe/buckets.h"
@@ -304,6 +305,9 @@ void load_tree(Composition& composition, const ConfigValue& tree, const ModelSou
     describe_job(settings, loaded);
     if (purpose == Purpose::kPlan) describe_plan(settings, loaded);
     workload.configuration = composition.secrets.masked_json(tree);
+    if (purpose == Purpose::kPlan || type != "local")
+      offload_if_needed(
+          settings, purpose == Purpose::kPlan ? loaded.meant_instance : workload.cluster.instance, loaded);
     for (const NamedPath& named : workload.paths) {
       if (type == "local" || composition.secrets.mask(named.path) == named.path) continue;
       settings.reject(named.key,
@@ -397,10 +401,12 @@ LoadedRecipe load_frozen_recipe(const Json& configuration, const ModelSource& so
 }
 
 void in_recipe_words(const LoadedRecipe& loaded, const std::function<void()>& work) {
+  const auto respell = [&](const std::string& message) { return respell_keys(message, loaded.spellings); };
+  const RewordedWarnings reworded(respell);
   try {
     work();
   } catch (const InputError& error) {
-    refuse("{}", respell_keys(error.what(), loaded.spellings));
+    refuse("{}", respell(error.what()));
   }
 }
 

@@ -57,7 +57,7 @@ struct LoadedRecipe {
   Instance meant_instance;  // The cluster's, or the one that a local recipe is evidently written for.
 };
 
-// Calls `work`. If that refuses, the message names keys as the recipe's dialect does.
+// Calls `work`, whose warnings and refusal name keys as the recipe's dialect does.
 void in_recipe_words(const LoadedRecipe& loaded, const std::function<void()>& work);
 
 enum class Purpose {

@@ -1,4 +1,4 @@
-// Reads numbers as people write them, and strips LaTeX down to what decides a value. It does no algebra.
+// Reads numbers as people write them, and strips LaTeX down to what decides a value.
 #include "rewards/final_answers.h"
 
 #include <algorithm>
@@ -7,6 +7,7 @@
 
 #include "base/numbers.h"
 #include "base/strings.h"
+#include "rewards/expressions.h"
 #include "text/pattern.h"
 
 namespace braise {
@@ -83,6 +84,28 @@ std::optional<double> value_of(std::string text) {
                                                           : std::nullopt;
 }
 
+// An answer may not leave a plain number to be worked out, or repeating the question would earn the reward.
+bool is_same_term(const std::string& answer, const std::string& reference) {
+  constexpr double kRounding = 1e-14;
+  if (const std::optional<double> wanted = value_of(reference)) {
+    const std::optional<double> given = value_of(answer);
+    return given && std::abs(*given - *wanted) <= kRounding * std::abs(*wanted);
+  }
+  return !answer.empty() && (answer == reference || have_equal_values(answer, reference));
+}
+
+// Of a point or an interval, whose brackets must match.
+bool is_same_tuple(const std::string& answer, const std::string& reference) {
+  const auto is_tuple = [](const std::string& text) {
+    return (text.starts_with('(') || text.starts_with('[')) && (text.ends_with(')') || text.ends_with(']')) &&
+           text.find(',') != std::string::npos;
+  };
+  const auto terms = [](const std::string& text) { return split(text.substr(1, text.size() - 2), ','); };
+  return is_tuple(answer) && is_tuple(reference) && answer.front() == reference.front() &&
+         answer.back() == reference.back() &&
+         std::ranges::equal(terms(answer), terms(reference), is_same_term);
+}
+
 }  // namespace
 
 std::optional<double> final_number(std::string_view text) {
@@ -108,15 +131,10 @@ std::string final_expression(std::string_view text) {
   return std::string(text);
 }
 
-bool is_same_expression(std::string_view first, std::string_view second) {
-  constexpr double kRounding = 1e-14;
-  const std::string left = without_layout(first);
-  const std::string right = without_layout(second);
-  const std::optional<double> left_value = value_of(left);
-  const std::optional<double> right_value = value_of(right);
-  if (left_value && right_value)
-    return std::abs(*left_value - *right_value) <= kRounding * std::abs(*right_value);
-  return !left.empty() && left == right;
+bool is_same_expression(std::string_view answer, std::string_view reference) {
+  const std::string given = without_layout(answer);
+  const std::string wanted = without_layout(reference);
+  return is_same_term(given, wanted) || is_same_tuple(given, wanted);
 }
 
 }  // namespace braise

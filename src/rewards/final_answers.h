@@ -13,7 +13,7 @@ std::optional<double> final_number(std::string_view text);
 // What the last \boxed{} holds, or else what follows the last "####" or "answer is", or else the whole text.
 std::string final_expression(std::string_view text);
 
-// Whether they are spelled alike but for LaTeX's layout, or are the same number or fraction.
-bool is_same_expression(std::string_view first, std::string_view second);
+// Whether they are spelled alike but for LaTeX's layout, or have the same value.
+bool is_same_expression(std::string_view answer, std::string_view reference);
 
 }  // namespace braise

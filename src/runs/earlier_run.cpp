@@ -188,8 +188,8 @@ void check_nothing_is_overwritten(const Job& job, bool moving_aside) {
     const bool must_be_link = name == kModelLink || name == kAdapterLink;
     if (is_present(path) && (!ours || (must_be_link && !fs::is_symlink(path)))) {
       refuse(
-          "the run would replace {}, which Braise did not write. Pick another run.name or "
-          "exp_manager.exp_dir, or add --fresh to move it aside",
+          "the run would replace {}, which Braise did not write. Pick another run.name, "
+          "or add --fresh to move it aside",
           display_path(path));
     }
   }

@@ -7,8 +7,9 @@ import sys
 
 import pytest
 from support.awkward import files_holding
-from support.clusters.servers import Namespace, need, wait_for
+from support.clusters.servers import SERVERS, Namespace, need, wait_for
 from support.programs import BIN, read_metrics
+from support.reward_servers import AWS_KEYS
 from support.tiny import ENDLESS, MODEL, RUN, recipe_text, write_tiny
 
 KEYS = "exp_manager.mlflow_logger_kwargs"
@@ -31,6 +32,44 @@ with socket.create_server(("127.0.0.1", 5001)) as gate:
         pair = gate.accept()[0], socket.create_connection(("127.0.0.1", 5000))
         for ends in (pair, pair[::-1]):
             threading.Thread(target=copy, args=ends, daemon=True).start()
+"""
+
+
+# Stands for SageMaker's front: it passes on the calls that botocore would have signed alike.
+FRONT = """
+import hashlib, http.client, http.server, sys
+import awscli
+from botocore import auth, awsrequest, credentials
+service, header, arn, *keys = sys.argv[1:]
+class Front(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        given = self.headers["Authorization"]
+        signed = given.partition("SignedHeaders=")[2].partition(",")[0].split(";")
+        url = f"http://{self.headers['Host']}{self.path}"
+        headers = {name: self.headers[name] for name in signed}
+        request = awsrequest.AWSRequest(self.command, url, headers, body)
+        request.context["timestamp"] = self.headers["X-Amz-Date"]
+        signer = auth.SigV4Auth(credentials.Credentials(*keys), service, "eu-west-1")
+        to_sign = signer.string_to_sign(request, signer.canonical_request(request))
+        signature = signer.signature(to_sign, request)
+        is_right = given.endswith(signature) and header in signed and self.headers[header] == arn
+        is_right &= self.headers["X-Amz-Content-SHA256"] == hashlib.sha256(body).hexdigest()
+        status, text = 403, b"{}"
+        if is_right:
+            server = http.client.HTTPConnection("127.0.0.1", 5000)
+            server.request(self.command, self.path, body, {"Content-Type": "application/json"})
+            reply = server.getresponse()
+            status, text = reply.status, reply.read()
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(text)
+    do_POST = do_GET
+    def log_message(self, *_):
+        pass
+front = http.server.HTTPServer(("127.0.0.1", 0), Front)
+open("front.port", "w").write(f"{front.server_port}\\n")
+front.serve_forever()
 """
 
 
@@ -108,6 +147,29 @@ def test_a_run_that_exists_already_is_logged_to(mlflow, tmp_path, run_dir):
     assert mlflow.runs("unused") == []
 
 
+@pytest.mark.parametrize(
+    ("kind", "service", "header"),
+    [
+        ("mlflow-tracking-server", "sagemaker-mlflow", "x-mlflow-sm-tracking-server-arn"),
+        ("mlflow-app", "sagemaker", "x-sm-mlflow-app-arn"),
+    ],
+)
+def test_sagemakers_mlflow_is_reached_by_its_arn(mlflow, tmp_path, run_dir, kind, service, header):
+    need("aws")
+    arn, name = f"arn:aws:sagemaker:eu-west-1:123456789012:{kind}/mine", f"é & {kind}"
+    front = (SERVERS / "bin" / "python", "-c", FRONT, service, header, arn, *AWS_KEYS.values())
+    mlflow.run("sh", "-c", 'cd "$0"; "$@" >front.log 2>&1 &', tmp_path, *front)
+    port = tmp_path / "front.port"
+    wait_for(lambda: port.exists() and port.read_text().endswith("\n"), (tmp_path / "front.log").read_text)
+    endpoint = {"SAGEMAKER_MLFLOW_CUSTOM_ENDPOINT": f"http://127.0.0.1:{port.read_text().strip()}"}
+    braise = mlflow.braise(tmp_path)
+    assert "needs AWS credentials" in braise.refuses(*tracked(name, arn), env=endpoint)
+    assert "MLflow" not in braise(*tracked(name, arn), env=endpoint | AWS_KEYS).stderr
+    (run,) = mlflow.runs(name)
+    assert mlflow.history(run, "loss") == curve(run_dir, "loss") != []
+    assert not files_holding(AWS_KEYS["AWS_SECRET_ACCESS_KEY"], tmp_path)
+
+
 def test_the_same_command_catches_up(mlflow, tmp_path, run_dir):
     braise = mlflow.braise(tmp_path)
     long = "trainer.max_steps=300"
@@ -155,4 +217,6 @@ def test_a_server_that_never_replies_does_not_hold_the_run(braise):
 
 def test_an_address_that_is_no_server_is_refused(braise):
     assert "http" in braise.refuses(*tracked("a", "./mlruns"))
+    for arn in ("arn:aws:sagemaker:a.example.com:1:mlflow-app/b", "arn:aws:s3:::bucket/b"):
+        assert "an ARN must be such as" in braise.refuses(*tracked("a", arn))
     assert "tracking_uri" in braise.refuses(*RUN, "exp_manager.create_mlflow_logger=true")

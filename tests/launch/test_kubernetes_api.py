@@ -240,14 +240,17 @@ class TestWithTrainer:
     def trainer(self, cluster, tmp_path_factory):
         cluster.install_trainer(tmp_path_factory.mktemp("packages"))
         yield
-        cluster.kubectl(
-            "delete", "crd", *(f"{name}.trainer.kubeflow.org" for name in ("trainjobs", "trainingruntimes"))
-        )
+        cluster.remove_trainer()
 
     def test_the_server_accepts_every_key(self, cluster, braise):
         site = write_config(braise.folder / "site.yaml", {"k8s": {"cluster": EVERY_KEY}})
         words = run_words(
-            braise, "kube-system", "trainer.num_nodes=2", "trainer.devices=8", "cluster.kind=TrainJob"
+            braise,
+            "kube-system",
+            "trainer.num_nodes=2",
+            "trainer.devices=8",
+            "cluster.kind=TrainJob",
+            "env_vars.MY_TOKEN=abc",
         )
         objects = read_manifests(braise.json(*words, "--dry-run", env={"BRAISE_SITE": str(site)})["files"])
         strictly = {"space": "kube-system", "flags": ["--dry-run=server", "--validate=strict"]}
@@ -255,6 +258,10 @@ class TestWithTrainer:
         assert objects["TrainJob"]["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] == "queue"
         (nodes,) = objects["TrainingRuntime"]["spec"]["template"]["spec"]["replicatedJobs"]
         cluster.create(resource("Job", "trial", "batch/v1", spec=nodes["template"]["spec"]), **strictly)
+        variables = container_of({"kind": "Job", "spec": nodes["template"]["spec"]})["env"]
+        variables.append(variables[0])
+        with pytest.raises(AssertionError, match="Duplicate value"):
+            cluster.create(objects["TrainingRuntime"], **strictly)
         nodes["template"]["spec"]["backofLimit"] = 1
         with pytest.raises(AssertionError, match="backofLimit"):
             cluster.create(objects["TrainingRuntime"], **strictly)
@@ -262,23 +269,9 @@ class TestWithTrainer:
     def test_a_job_from_submission_to_cancel(self, cluster, braise, space):
         braise(*run_words(braise, space, "trainer.num_nodes=2"))
         (job,), (runtime,) = (cluster.get(kind, "-n", space) for kind in ("trainjobs", "trainingruntimes"))
-        assert job["spec"]["runtimeRef"]["name"] == runtime["metadata"]["name"]
         assert braise.json("status")["detail"] == "it has no pods yet"
 
-        # The rules of the operator's webhook, and what it and JobSet then make.
-        (nodes,) = runtime["spec"]["template"]["spec"]["replicatedJobs"]
-        made = resource("Job", f"tiny-{nodes['name']}-0", "batch/v1", spec=nodes["template"]["spec"])
-        assert nodes["template"]["metadata"]["labels"] == {
-            "trainer.kubeflow.org/trainjob-ancestor-step": "trainer"
-        }
-        assert (nodes["replicas"], container_of(made)["name"], runtime["spec"]["mlPolicy"]) == (
-            1,
-            "node",
-            {"numNodes": 2},
-        )
-        pod_template(made)["metadata"]["labels"]["jobset.sigs.k8s.io/jobset-name"] = "tiny"
-        pod_template(made)["spec"]["subdomain"] = "tiny"
-        cluster.create(made, space=space)
+        made = cluster.act_as_trainer(space)
         wait_for(
             lambda: len(braise.json("list-pods", "--job-name", "tiny", "-n", space)["pods"]) == 2, "the pods"
         )

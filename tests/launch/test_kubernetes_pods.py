@@ -105,6 +105,23 @@ def test_post_training_in_two_pods_matches_the_local_run(braise, volume, tmp_pat
     assert series(volume, name) == pytest.approx(series(tmp_path, name), rel=1e-4)
 
 
+def test_the_two_pods_of_a_train_job_match_the_local_run(cluster, braise, space, volume, tmp_path):
+    Braise(tmp_path)(*short_recipe("dpo", volume, volume, ""))
+    cluster.install_trainer(tmp_path / "packages")
+    try:
+        braise(*short_recipe("dpo", volume, "/shared", ""), "cluster=k8s", "trainer.num_nodes=2")
+        job = f"job/{cluster.act_as_trainer(space)['metadata']['name']}"
+        wait_for(
+            lambda: cluster.get(job, "-n", space)["status"].get("succeeded") == 2,
+            lambda: braise("logs").stdout,
+            seconds=400,
+        )
+        assert "Finished dpo" in braise("logs").stdout
+    finally:
+        cluster.remove_trainer()
+    assert series(volume, "dpo") == pytest.approx(series(tmp_path, "dpo"), rel=1e-4)
+
+
 def test_two_pods_train_and_outlive_the_deletion_of_one(cluster, braise, space, volume, tmp_path):
     data = write_texts(volume / "train.jsonl")
     braise(*training(tmp_path, "/shared/train.jsonl"), "cluster=k8s", "trainer.num_nodes=2")

@@ -1,11 +1,13 @@
 """`plan`, and `run`'s refusal of what cannot fit."""
 
+import json
 import random
 import re
 
 import pytest
 from support.catalog import CATALOG, OFFLINE
-from support.programs import ROOT
+from support.post_training import chats, pairs, save_chat_model
+from support.programs import ROOT, write_json_lines
 from support.ranks import Layout
 from support.runs import NO_OUTPUT, TINY, Run
 
@@ -227,3 +229,25 @@ def test_a_search_sets_aside_a_layout_that_was_written_for_other_nodes(braise, n
     for layout in braise.json(*words, "--auto")["layouts"] or pytest.fail("nothing was found"):
         assert braise.json(*words, *layout["overrides"])["memory_bytes"] == layout["memory_bytes"]
     assert "did you mean" in braise.refuses(*words, "model.sead=1", "--auto")
+
+
+@pytest.mark.parametrize("name", ["lora", "dpo"])
+def test_data_that_is_at_hand_gives_the_runs_own_batch_and_steps(braise, name):
+    save_chat_model(braise.folder / "base")
+    write_json_lines(braise.folder / "data.jsonl", (pairs if name == "dpo" else chats)(70))
+    words = [f"fine-tuning/{name}", "model.hf_model_name_or_path=base", "model.data.train_dir=data.jsonl"]
+    before = set(braise.folder.rglob("*"))
+    plan = braise.json("plan", *words, "--price", 2)
+    assert set(braise.folder.rglob("*")) == before
+    run = braise.json("run", *words)
+    job = json.loads((braise.folder / "results" / name / "job.json").read_text())
+    estimate = plan["estimate"]
+    assert plan["global_batch_size"] == job["batch"]["global_rows"]
+    assert estimate["duration_seconds"]["low"] == pytest.approx(estimate["step_seconds"]["low"] * run["step"])
+    tokens = estimate["tokens_per_second"]["high"] * estimate["duration_seconds"]["low"]
+    assert tokens == pytest.approx(run["tokens"], rel=0.1) and estimate["cost"]["low"] > 0
+
+    layouts = braise.json("plan", *words[:-1], "--auto", "instance_type=p5.48xlarge")["layouts"]
+    assert layouts and "global_batch_size" not in str(layouts)
+    (braise.folder / "data.jsonl").write_text("{broken")
+    assert "The data does not count here: " in braise("plan", *words).stdout

@@ -227,3 +227,32 @@ def test_a_run_reports_what_it_gained(braise, method):
     )
     chosen = braise.json("eval", run.folder, "--data", "held-out.jsonl")["loss"]
     assert braise.json("eval", run.folder)["loss"] == pytest.approx(chosen, rel=1e-5)
+
+
+def test_dpo_goes_on_from_a_fine_tuning_run(braise):
+    write_json_lines(braise.folder / "pairs.jsonl", pairs(8))
+    data = ["model.data.train_dir=pairs.jsonl", "trainer.max_steps=1"]
+    braise("run", "fine-tuning/lora", "model.hf_model_name_or_path=base", *data)
+    dpo = ["run", "fine-tuning/dpo", *data]
+    assert "name results/lora/model" in braise.refuses(*dpo, "model.hf_model_name_or_path=lora")
+    assert "initial_adapter" in braise.refuses(*dpo, "model.hf_model_name_or_path=results/lora/adapter")
+    dpo.append("model.hf_model_name_or_path=results/lora/model")
+    assert "did you mean pairs.jsonl?" in braise.refuses(*dpo, "model.data.train_dir=pair.jsonl")
+    assert "not by a dry run" in braise(*dpo, "cluster=slurm", "--dry-run").stderr
+
+    # As if the base had come from the Hub.
+    card = braise.folder / "results" / "lora" / "model" / "README.md"
+    card.write_text(card.read_text().replace("tags:", 'base_model: "owner/base"\ntags:'))
+    braise(*dpo)
+    card = (braise.folder / "results" / "dpo" / "model" / "README.md").read_text()
+    assert 'base_model: "owner/base"' in card and "from `lora/model`, which comes from `owner/base`" in card
+    said = braise("eval", "dpo", "--data", "pairs.jsonl").stderr
+    assert "that of the chosen answers" in said and "warning" not in said
+
+    def rate(*overrides):
+        braise(*dpo, "run.name=rate", *overrides, "--dry-run")
+        (job,) = (braise.folder / "results" / "rate").rglob("job.json")
+        return json.loads(job.read_text())["schedule"]["peak"]
+
+    assert rate() == pytest.approx(0.2 * rate("model.objective.name=next_token"))
+    assert rate() == pytest.approx(4 * rate("model.objective.nll_weight=0"))

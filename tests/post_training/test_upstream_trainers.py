@@ -306,3 +306,18 @@ def test_a_python_reward_takes_one_answer_or_lists(braise, test_data):
             "--fresh", "training_config.custom_reward_function.name=absent", "run.max_restarts=0", status=2
         ).result.stderr
     )
+
+
+def test_warnings_and_advice_are_in_the_files_own_keys(braise, test_data):
+    records = [each | {"data_source": "openai/gsm8k"} for each in verl_prompts(14)]
+    records[3]["prompt"] = [{"role": "user", "content": "long " * 12}]
+    folder = "training_config.trainer.default_local_dir"
+    run = upstream_run(braise, test_data, "verl-grpo-rlvr-qwen-3-8b-fft", records, *GRPO, f"{folder}=out")
+    said = braise(*run.words, "--dry-run").stderr
+    assert "a longer prompt than training_config.data.max_prompt_length, and got dropped" in said
+    assert "nothing left to learn" not in said
+    (braise.folder / "out" / "job.json").write_text("mine")
+    assert f"Pick another {folder}" in braise.refuses(*run.words)
+    (braise.folder / "out" / "job.json").unlink()
+    write_json_lines(braise.folder / "data.jsonl", verl_prompts(14))
+    assert "its `data_source` is not" in braise.refuses(*run.words, "--dry-run")

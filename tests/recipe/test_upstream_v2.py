@@ -13,6 +13,7 @@ CLUSTERS = {
 }
 SFT = "llmft_qwen3_4b_seq4k_gpu_sft_lora"
 GRPO = "verl-grpo-rlvr-qwen-3-8b-fft"
+ON_FOUR = "llmft_deepseek_r1_distilled_qwen_32b_seq4k_gpu_dpo"
 JUDGED = "verl-grpo-rlaif-qwen-3-8b-lora"
 ARGUMENTS = "training_config.training_args"
 ACTOR = "training_config.actor_rollout_ref.actor"
@@ -51,7 +52,11 @@ def test_the_native_form_of_every_file_has_its_plan(braise, test_data):
         assert len(text.splitlines()) < 70 and "training_config" not in text, path
         (braise.folder / "native.yaml").write_text(text)
         on_p5 = ["cluster=slurm", "instance_type=p5.48xlarge"]
-        assert braise.json("plan", "native.yaml", *on_p5) == braise.json("plan", *words, *on_p5), path
+        # The assumptions may name keys, in each recipe's own words.
+        plans = [
+            braise.json("plan", *each, *on_p5) | {"assumptions": None} for each in (["native.yaml"], words)
+        ]
+        assert plans[0] == plans[1], path
 
 
 @pytest.mark.parametrize(
@@ -61,6 +66,7 @@ def test_the_native_form_of_every_file_has_its_plan(braise, test_data):
         ("checkpointless_llama3_70b_lora", "NeMo script"),
         ({"run": {"model_type": "amazon.nova-lite-v1:0:300k"}, "training_config": {}}, "weights are closed"),
         ({"run": {"name": "eval"}, "evaluation": {"task": "mmlu"}}, "managed evaluations"),
+        ({"run": {"name": "judged"}, "llm_as_judge": {"metrics": ""}}, "managed evaluations"),
     ],
 )
 def test_what_only_aws_can_run_is_refused_in_a_line(braise, test_data, recipe, reason):
@@ -157,8 +163,20 @@ def test_experts_are_adapted_only_if_they_are_named(braise, test_data):
 def test_the_judge_has_the_users_template_or_says_that_it_lacks_aws(braise, test_data):
     path = recipe_file(test_data, JUDGED)
     assert "only AWS's image has" in braise("plan", path, *inputs(braise, path)).stderr
+    key = "training_config.reward_model.reward_kwargs.kwargs.llmj_prompt_template_path"
+    for name, asked in [
+        ("/opt/ml/code/verl/summarize", "a summary"),
+        ("faithfulness", "supported by the sources"),
+    ]:
+        judge = native(braise, test_data, JUDGED, f"{key}={name}.jinja")["model"]["objective"]["reward"][
+            "judge"
+        ]
+        assert asked in judge["prompt"]
+    assert "other.jinja" in braise.refuses(
+        "run", path, *inputs(braise, path), "trainer.devices=1", f"{key}=/opt/ml/code/other.jinja"
+    )
     (braise.folder / "mine.jinja").write_bytes("\ufeffIs ${x} {{ model_output }} kind?\r\n".encode())
-    mine = "training_config.reward_model.reward_kwargs.kwargs.llmj_prompt_template_path=mine.jinja"
+    mine = f"{key}=mine.jinja"
     judge = native(braise, test_data, JUDGED, mine)["model"]["objective"]["reward"]["judge"]
     assert (judge["model"], judge["prompt"]) == (
         "bedrock/deepseek.v3-v1:0",
@@ -201,6 +219,7 @@ def test_the_words_of_a_launcher_script(braise, test_data, cluster):
         f"recipes.training_config.model_config.model_name_or_path={base}",
         f"recipes.{ARGUMENTS}.training_dir=/data/experiment" if cluster == "k8s" else "debug=false",
         *("git.use_default=false", "git.entry_module=amzn_awsllm_fine_tuning.train_hp", "dry_run=true"),
+        "git.entry_script=/app/src/train_hp.py",
         *(f"cluster={cluster}", f"cluster_type={cluster}", *CLUSTERS[cluster]),
     ]
     braise.env["PATH"] = str(braise.folder)
@@ -210,6 +229,64 @@ def test_the_words_of_a_launcher_script(braise, test_data, cluster):
     assert "hf_0123456789" not in "".join(
         vars(braise("config", "--native", *words))[name] for name in ("stdout", "stderr")
     )
+
+
+@pytest.mark.parametrize("naming", ["run.name=mine", "+run.name=mine"])
+def test_the_words_of_a_verl_script_whose_optional_variables_are_unset(braise, test_data, naming):
+    base = save_stand_in(braise.folder / "base", recipe_file(test_data, GRPO))
+    keys = [
+        *("trainer.default_local_dir=/data/out", "data.train_files=/data/train.parquet", "data.val_files="),
+        *(
+            f"actor_rollout_ref.model.path={base}",
+            "critic.model.path=",
+            f"critic.model.tokenizer_path={base}",
+        ),
+        *("reward_model.model.path=", f"reward_model.model.input_tokenizer={base}"),
+    ]
+    result = braise(
+        *(
+            "run",
+            "--dry-run",
+            "--config-path",
+            test_data / "hyperpod-recipes-v2",
+            f"recipes=fine-tuning/qwen/{GRPO}",
+        ),
+        *(f"base_results_dir={braise.folder}/results", naming, "cluster=k8s", "cluster_type=k8s"),
+        *("cluster.namespace=", "container=image", "recipes.ray_cluster.worker_nodes.replicas=3"),
+        *(f"++recipes.training_config.{word}" for word in keys),
+        env={"PATH": str(braise.folder)},
+    )
+    manifest = (braise.folder / result.stdout.splitlines()[0]).read_text()
+    assert 'name: "mine"\n' in manifest and "replicas: 3\n" in manifest
+    for own in ("trainer.default_local_dir is /data/out", "data.train_files is /data/train.parquet"):
+        assert f"warning: training_config.{own}" in result.stderr
+    assert "exp_manager.exp_dir" not in result.stderr and "model.data" not in result.stderr
+
+
+def test_a_file_runs_on_each_instance_that_it_lists(braise, test_data):
+    def plan(recipe, instance, *overrides, **options):
+        words = [recipe_file(test_data, recipe), "model.hf_model_name_or_path=large", "cluster=slurm"]
+        return words, braise("plan", *words, f"instance_type={instance}", *overrides, "--json", **options)
+
+    # The shape of Qwen3-32B.
+    sizes = {"num_hidden_layers": 64, "hidden_size": 5120, "intermediate_size": 25600, "vocab_size": 151936}
+    heads = {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 128}
+    (braise.folder / "large").mkdir()
+    (braise.folder / "large" / "config.json").write_text(json.dumps({"model_type": "qwen3"} | sizes | heads))
+    for recipe in ("llmft_qwen3_32b_seq4k_gpu_sft_fft", "verl-sft-qwen-3-32b-fft"):
+        words, result = plan(recipe, "ml.p5.48xlarge")
+        found = json.loads(result.stdout)
+        assert found["fits"] and found["host_memory_bytes"] > 0 and "stays in host memory" in result.stderr
+        files = braise.json("run", *words, "model.data.train_dir=/data", "--dry-run")["files"]
+        (frozen,) = (braise.folder / name for name in files if name.endswith("recipe.yaml"))
+        assert "offload: true" in frozen.read_text()
+        assert not json.loads(plan(recipe, "ml.p5.48xlarge", "model.optim.offload=false")[1].stdout)["fits"]
+        assert (
+            json.loads(plan(recipe, "ml.p5.48xlarge", "trainer.num_nodes=2")[1].stdout)["host_memory_bytes"]
+            == 0
+        )
+    assert "has 4 GPUs, so the job uses those" in plan(ON_FOUR, "ml.g6e.12xlarge")[1].stderr
+    assert "set it to 4" in plan(ON_FOUR, "ml.g6e.12xlarge", "trainer.devices=8", status=2)[1].stderr
 
 
 def test_the_dpo_keys_of_v1_5(braise, test_data):

@@ -1,6 +1,8 @@
 // The reward presets on answers as models write them, and the intervals against published values.
+#include <fmt/format.h>
 #include <gtest/gtest.h>
 
+#include <random>
 #include <vector>
 
 #include "rewards/estimates.h"
@@ -49,12 +51,42 @@ TEST(Presets, JudgeAnswersAsAPersonWould) {
       {"math", "\\boxed{2^{10}}", "2^10", false},
       {"math", "\\boxed{0.333}", "\\frac{1}{3}", false},
       {"math", "\\boxed{3", "3", false},
+      {"math", "\\boxed{\\frac{1}{\\sqrt{2}}}", "\\frac{\\sqrt{2}}{2}", true},
+      {"math", "\\boxed{(x-1)(x + 1)}", "x^2 - 1", true},
+      {"math", "\\boxed{1 - x^2}", "-x^{2}+1", true},
+      {"math", "\\boxed{\\pi/4 \\cdot r^2}", "\\frac{\\pi r^2}{4}", true},
+      {"math", "\\boxed{[-1, \\sqrt{8})}", "[-1,2\\sqrt2)", true},
+      {"math", "\\boxed{(-1, \\sqrt{8})}", "[-1,2\\sqrt2)", false},
+      {"math", "\\boxed{\\sqrt[3]{-16}}", "-2\\sqrt[3]{2}", true},
+      {"math", "\\boxed{\\sqrt{x^2}}", "x", false},
+      {"math", "\\boxed{x+y}", "2x", false},
+      {"math", "\\boxed{1.41421356}", "\\sqrt2", false},
+      {"math", "\\boxed{37 \\times 43}", "1591", false},
+      {"math", "\\boxed{2^{100}+1}", "2^{100}", false},
+      {"math", "\\boxed{1/0}", "\\sqrt2", false},
+      {"math", "\\boxed{2\\frac12}", "\\sqrt1", false},
+      {"math", "\\boxed{on}", "no", false},
+      {"math", "\\boxed{2 seat}", "2 east", false},
   };
   for (const auto& [preset, answer, reference, right] : cases) {
     const Question question{.references = {reference}};
     EXPECT_EQ(obstacle_to_scoring(preset, question), "") << reference;
     EXPECT_EQ(is_right(preset, answer, question), right) << preset << ": " << answer;
   }
+}
+
+TEST(Presets, MathFindsAPolynomialEqualToItsFactorsAndToNoNeighbour) {
+  std::mt19937 random(7);  // NOLINT(cert-msc32-c,cert-msc51-cpp): the cases are meant to repeat
+  const auto draw = [&] { return static_cast<int>(random() % 61) - 30; };
+  for (int trial = 0; trial < 200; ++trial) {
+    const int a = draw(), b = draw(), c = draw();
+    const Question question{.references = {fmt::format("(x{:+})({}x{:+})", a, 2 * c + 1, b)}};
+    for (const int slip : {0, 1}) {
+      const std::string answer = fmt::format("{}x^2{:+}x{:+}", 2 * c + 1, b + a * (2 * c + 1), a * b + slip);
+      EXPECT_EQ(is_right("math", answer, question), slip == 0) << answer;
+    }
+  }
+  EXPECT_FALSE(is_right("math", std::string(100000, '(') + "x", {.references = {"x"}}));
 }
 
 TEST(Presets, RefuseAReferenceThatNoAnswerCouldMeet) {

@@ -76,7 +76,14 @@ void prepare_rows(SavedModel& model, const Invocation& invocation, const fs::pat
            display_path(model.folder));
   }
   for (const std::string& line : describe(prepared)) print_message(line);
-  for (const std::string& warning : prepared.warnings) print_warning(warning);
+  for (const std::string& warning : prepared.warnings) {
+    // Advice for training, which would mislead here.
+    if (warning.find("fine-tuning/dpo") == std::string::npos) {
+      print_warning(warning);
+    } else {
+      print_message("The loss is that of the chosen answers.");
+    }
+  }
 }
 
 Json measure_loss(const Job& job, std::string& text) {
@@ -113,9 +120,13 @@ int evaluate(const Invocation& invocation) {
   if (scores && !invocation.has("--data")) check_run_has_validation(model, scratch.path());
   const Accuracy accuracy = scores ? measure_accuracy(model, invocation) : Accuracy{Json::object()};
 
+  const bool has_only_prompts =
+      model.job.objective.grpo && (invocation.has("--data") || !model.job.data.validation.empty());
   // A file that can be answered need not have anything to learn from.
   const std::string obstacle = refusal_of([&] { prepare_rows(model, invocation, scratch.path()); });
-  if (!scores && !obstacle.empty()) throw InputError(obstacle);
+  if (!scores && !obstacle.empty())
+    refuse("{}{}", obstacle,
+           has_only_prompts ? "\nPrompts have no loss; to score the model's answers, add --reward" : "");
   std::string text;
   Json result = obstacle.empty() ? measure_loss(model.job, text) : Json::object();
   result["weights"] = model.weights.string();

@@ -8,6 +8,7 @@
 #include "base/strings.h"
 #include "base/terminal.h"
 #include "cli/command.h"
+#include "cli/planned_data.h"
 #include "cli/recipe_commands.h"
 
 namespace braise {
@@ -66,9 +67,14 @@ std::string rounded_count(double value) {
   return format_count(whole(std::round(value / unit) * unit));
 }
 
+Job with_layout_of(const Job& planned, Job job) {
+  job.parallel = planned.parallel;
+  return job;
+}
+
 class Plan {
  public:
-  Plan(const LoadedRecipe& loaded, double hourly_price)
+  Plan(const LoadedRecipe& loaded, const PlannedData& data, double hourly_price)
       : loaded_(loaded),
         machine_(machine_to_plan_for(loaded)),
         job_(using_spare_memory(loaded.job, machine_)),
@@ -76,9 +82,19 @@ class Plan {
         holdings_(measure_holdings(job_)),
         layer_(layer_memory(job_, value_bytes(job_, machine_), machine_.accelerated)),
         predicted_(predict(job_, machine_, holdings_, layer_)),
-        time_(estimate_step(job_, machine_, holdings_, layer_, StepFlops(job_), predicted_.recompute)),
+        timed_(data.typical ? with_layout_of(job_, *data.typical) : job_),
+        has_read_data_(data.typical.has_value()),
+        time_(estimate_step(timed_, machine_, holdings_,
+                            layer_memory(timed_, value_bytes(timed_, machine_), machine_.accelerated),
+                            StepFlops(timed_), predicted_.recompute)),
         parameters_(count_parameters(describe_model(job_.model.architecture, job_.lora))),
-        assumptions_(speed_assumptions(machine_)) {
+        assumptions_(speed_assumptions(job_, machine_)) {
+    if (has_read_data_)
+      assumptions_.front() = fmt::format(
+          "Time is for rows of the data's mean, {} tokens, all learned and none shared. Memory is for full "
+          "rows.",
+          format_count(timed_.data.row_length));
+    if (!data.assumption.empty()) assumptions_.push_back(data.assumption);
     if (!fits()) remedies_.emplace(loaded.job, machine_);
     if (loaded.meant_instance.chip == Chip::kTrainium)
       assumptions_.emplace_back(
@@ -119,7 +135,7 @@ class Plan {
                  {"host_memory_bytes", whole(host_bytes())},
                  {"checkpoint_bytes", whole(checkpoint_bytes(job_))},
                  {"sent_bytes_per_step", traffic},
-                 {"estimate", estimate_json(job_, machine_, time_, price_)},
+                 {"estimate", estimate_json(timed_, machine_, time_, price_)},
                  {"assumptions", assumptions_}};
     if (!layouts_) return json;
     json["layouts"] = Json::array();
@@ -175,6 +191,9 @@ class Plan {
         "  ranks         {} = data {} x pipeline {} x context {} x tensor {}; shard degree {}{}\n",
         layout.world(), layout.data(), layout.pipeline, layout.context, layout.tensor, layout.shard_degree,
         layout.expert > 1 ? fmt::format(", expert degree {}", layout.expert) : "");
+    if (job_.objective.rows() != RowKind::kDocuments)
+      text += fmt::format("  a batch       {}, with a row for each answer\n",
+                          count_of(job_.batch.global_rows, job_.objective.row_noun()));
     text += fmt::format("  a step        {} rows x {} = {} tokens; each rank takes {} micro-batch{} of {}\n",
                         format_count(step_documents(job_)), format_count(job_.data.row_length),
                         format_count(step_documents(job_) * job_.data.row_length), load.micro_batches,
@@ -186,17 +205,19 @@ class Plan {
   }
 
   std::string estimate_text() const {
-    const Json estimate = estimate_json(job_, machine_, time_, price_);
+    const Json estimate = estimate_json(timed_, machine_, time_, price_);
     if (estimate["step_seconds"].is_null())
       return "\nThe speed of this device is not known, so there is no estimate of time.\n";
     std::string text = fmt::format("\nEstimate, not a measurement\n  tokens/s      {}\n",
                                    span(estimate["tokens_per_second"], rounded_count));
     if (estimate["duration_seconds"].is_null()) {
-      text += "  duration      depends on the data; set trainer.max_steps to see it\n";
+      text += fmt::format(
+          "  duration      depends on the data; {}set trainer.max_steps to see it, and the cost\n",
+          job_.data.train.empty() ? "name that, or " : "");
     } else {
-      text += fmt::format("  duration      {} for {}{} steps\n",
-                          span(estimate["duration_seconds"], format_duration),
-                          job_.max_epochs > 0 ? "at most " : "", format_count(job_.max_steps));
+      text += fmt::format(
+          "  duration      {} for {}{} steps\n", span(estimate["duration_seconds"], format_duration),
+          job_.max_epochs > 0 && !has_read_data_ ? "at most " : "", format_count(job_.max_steps));
       const auto money = [](double cost) {
         return cost < 1000 ? fmt::format("{:.2f}", cost) : rounded_count(cost);
       };
@@ -226,6 +247,8 @@ class Plan {
   Holdings holdings_;
   LayerMemory layer_;
   Prediction predicted_;
+  Job timed_;  // With rows as long as the data's are.
+  bool has_read_data_;
   StepTime time_;
   ParameterCount parameters_;
   std::vector<std::string> assumptions_;
@@ -262,9 +285,10 @@ int plan(const Invocation& invocation) {
   const int64_t most = invocation.integer("--limit", kLayoutsShown, 1);
   const RecipeArguments arguments = recipe_arguments(invocation);
   const bool searches = invocation.has("--auto");
-  const auto [loaded, resets] =
+  auto [loaded, resets] =
       searches ? load_for_search(arguments) : std::pair(load_for_planning(arguments), Words());
-  Plan plan(loaded, price);
+  const PlannedData data = settle_from_data(loaded);
+  Plan plan(loaded, data, price);
   if (searches) plan.search(most, resets);
   invocation.print(plan.json(), plan.text());
   return 0;
@@ -275,7 +299,8 @@ int plan(const Invocation& invocation) {
 Command plan_command() {
   return {"plan", "RECIPE [OVERRIDE...]",
           "Predict a job's memory, traffic, speed and cost before it is queued\n"
-          "It needs no data. instance_type=NAME picks the hardware; a recipe for one machine is planned for "
+          "It needs no data, but counts any that is small and at hand. instance_type=NAME picks the "
+          "hardware; a recipe for one machine is planned for "
           "this one.",
           with_recipe_options(
               {{"--auto", "", "Search degrees, micro-batch and recompute at the same global batch"},

@@ -225,6 +225,8 @@ class Renderer {
     plain.emplace("MASTER_PORT", kMasterPort);
     plain["NNODES"] = std::to_string(submission_.nodes);
     plain["MASTER_ADDR"] = first_node();
+    // Kubeflow's definitions refuse a name that comes twice.
+    for (const std::string& name : submission_.secret_names) plain.erase(name);
     Json variables = Json::array();
     for (const auto& [name, value] : plain)
       variables.push_back({{"name", name}, {"value", unexpanded(value)}});

@@ -169,7 +169,7 @@ class RequestBuilder {
               "encrypt_inter_container_traffic environment image_uri input_mode instance_count instance_type "
               "keep_alive_period_in_seconds max_retry_attempts max_run max_wait metric_definitions "
               "output_kms_key role security_group_ids subnets tags training_plan use_spot_instances "
-              "volume_kms_key volume_size",
+              "use_training_recipe volume_kms_key volume_size",
               ' '));
     keys_.flag(config("wait"), true);
     text("region", {32, R"([a-z]+(\-[a-z0-9]+)+)", "a region such as us-west-2"});

@@ -42,7 +42,8 @@ std::string Field::take_text() const {
   if (!value->is_string()) reject_kind("text");
   auto& text = value->get_ref<std::string&>();
   if (find_invalid_utf8(text) != std::string::npos) {
-    throw BadFile(fmt::format("field `{}` is not UTF-8; save the file again as UTF-8", name));
+    throw BadFile(fmt::format(
+        "field `{}` is not UTF-8; save the file again as UTF-8, which Excel calls \"CSV UTF-8\"", name));
   }
   return std::move(text);
 }

@@ -9,6 +9,7 @@
 #include "base/strings.h"
 #include "base/terminal.h"
 #include "formats/adapter_folder.h"
+#include "formats/run_names.h"
 #include "formats/tokens/token_shards.h"
 
 namespace braise {
@@ -30,6 +31,27 @@ bool names_hub_model(const ModelSpec& model) {
   const std::string& name = model.source;
   return std::ranges::count(name, '/') == 1 && model.weights_dir.find("/snapshots/") != std::string::npos &&
          !name.starts_with('.') && !name.starts_with('/');
+}
+
+// The Hub's model that the card in `folder` names as its base, if Braise wrote that card. Otherwise "".
+std::string hub_ancestor(const fs::path& folder) {
+  constexpr std::string_view kField = "\nbase_model: ";
+  constexpr size_t kLargestCard = size_t{1} << 20;
+  const std::string card =
+      unless_refused([&] { return read_file(folder / kModelCard, kLargestCard); }).value_or("");
+  const size_t field = card.find(kField);
+  const size_t end = card.find("\ntags: [braise]\n");
+  if (field == std::string::npos || end == std::string::npos || end < field + kField.size()) return "";
+  const std::string written = card.substr(field + kField.size(), end - field - kField.size());
+  const Json name = unless_refused([&] { return parse_json(written, "the card"); }).value_or(Json());
+  return name.is_string() ? name.get<std::string>() : "";
+}
+
+// A run's link is named for the run too.
+std::string name_of_folder(const fs::path& path) {
+  const fs::path folder = path.has_filename() ? path : path.parent_path();
+  return folder.filename() == kModelLink ? (folder.parent_path().filename() / kModelLink).string()
+                                         : last_name(folder);
 }
 
 std::string file_names_of(const std::vector<std::string>& paths) {
@@ -134,14 +156,18 @@ std::string figures_table(const Job& job, const Outcome& outcome) {
 std::string model_card(const Job& job, const std::optional<Outcome>& outcome, bool is_adapter) {
   const ModelSpec& model = job.model;
   const bool has_base = !model.weights_dir.empty();
-  const std::string base = names_hub_model(model) ? model.source : last_name(model.source);
+  const std::string base = names_hub_model(model) ? model.source : name_of_folder(model.source);
+  const std::string ancestor = has_base && !names_hub_model(model) ? hub_ancestor(model.weights_dir) : "";
   std::string card =
       fmt::format("---\nlibrary_name: {}\npipeline_tag: {}\n", is_adapter ? "peft" : "transformers",
                   model.architecture.vision ? "image-text-to-text" : "text-generation");
-  if (names_hub_model(model)) card += fmt::format("base_model: {}\n", json_text(base));
+  // An adapter fits only the very weights that it was trained on.
+  if (names_hub_model(model) || (!ancestor.empty() && !is_adapter))
+    card += fmt::format("base_model: {}\n", json_text(ancestor.empty() ? base : ancestor));
   card += fmt::format("tags: [braise]\n---\n\n# {}\n\n", code_span(outcome ? job.name : base));
-  card += fmt::format("{} {} with Braise, from {}.{}\n", is_adapter ? "An adapter" : "A model",
+  card += fmt::format("{} {} with Braise, from {}{}.{}\n", is_adapter ? "An adapter" : "A model",
                       outcome ? "trained" : "converted", has_base ? code_span(base) : "random weights",
+                      ancestor.empty() ? "" : ", which comes from " + code_span(ancestor),
                       has_base ? " That model's licence applies." : "");
   if (is_adapter && !model.architecture.wrapper.empty())
     card += "Load the base with `AutoModelForImageTextToText`.\n";

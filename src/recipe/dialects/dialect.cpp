@@ -93,7 +93,7 @@ void refuse_closed_recipe(const ConfigValue& root) {
   refuse_if(type.starts_with("mtrl"),
             "this is a recipe for multi-turn RL (MTRL), a service that AWS manages; fine-tuning/grpo trains "
             "on single turns");
-  refuse_if(root.find("recipes.evaluation") != nullptr,
+  refuse_if(root.find("recipes.evaluation") != nullptr || root.find("recipes.llm_as_judge") != nullptr,
             "this is one of AWS's managed evaluations, which trains nothing; `braise eval` scores a model");
   refuse_if(
       type == "hyperpod_checkpointless_nemo",

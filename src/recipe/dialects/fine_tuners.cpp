@@ -3,7 +3,9 @@
 
 #include <cmath>
 
+#include "base/numbers.h"
 #include "formats/aws/opt_ml.h"
+#include "plan/hardware/instances.h"
 #include "recipe/keys/domains.h"
 #include "recipe/settings.h"
 
@@ -18,7 +20,8 @@ constexpr DialectKey kFineTunerKeys[] = {
 };
 
 constexpr UnusedKeys kFineTunerUnused[] = {
-  {"display_name version instance_types", kAnyValue, "Describes the recipe"},
+  {"display_name version", kAnyValue, "Describes the recipe"},
+  {"instance_types", kAnyValue, "On these, Braise uses the GPUs that a node has, and offloads the optimizer if it must"},
 };
 // clang-format on
 
@@ -29,8 +32,32 @@ void add_fine_tuner_keys(Dialect& dialect) {
   dialect.add_unused(kFineTunerUnused);
 }
 
+bool is_on_listed_instance(const ConfigValue& root) {
+  const ConfigValue* listed = root.find("recipes.instance_types");
+  const std::optional<Instance> used = find_instance(root.text_at("instance_type"));
+  return listed != nullptr && used && std::ranges::any_of(listed->children, [&](const ConfigValue& entry) {
+           const std::optional<Instance> named = find_instance(python_text(entry.scalar));
+           return named && named->name == used->name;
+         });
+}
+
 void rewrite_fine_tuner_keys(ConfigValue& root, const std::string& cluster_type,
-                             const std::string& folder_key) {
+                             std::vector<std::string>& notes) {
+  const std::string devices = "recipes.trainer.devices";
+  if (is_on_listed_instance(root) && !is_override(root.find(devices))) {
+    const Instance instance = find_instance(root.text_at("instance_type")).value();
+    if (instance.accelerators > 0 && parse_number<int64_t>(root.text_at(devices)) > instance.accelerators) {
+      notes.push_back(
+          fmt::format("{} has {} GPUs, so the job uses those in place of the file's {}; it trains the same",
+                      instance.name, instance.accelerators, root.text_at(devices)));
+      put(root, devices, {.scalar = instance.accelerators, .origin = root.find(devices)->origin});
+    }
+  }
+  // Older launcher scripts name AWS's trainer by its place in the image.
+  if (root.text_at("git.entry_script") == "/app/src/train_hp.py" &&
+      root.text_at("git.repo_url_or_path").empty())
+    root.take("git.entry_script");
+  const std::string folder_key(dialect_of(root).run_folder_key);
   // Upstream's scripts tell its launcher the dialect in this key too.
   if (root.text_at("recipes.model.model_type") == dialect_of(root).model_type)
     root.take("recipes.model.model_type");

@@ -10,9 +10,13 @@ inline constexpr std::string_view kInternals = "Tunes the other trainer's intern
 
 void add_fine_tuner_keys(Dialect& dialect);
 
-// The run's folder follows the key `folder_key`, unless that is unset or the folder is SageMaker's own.
+// Whether the recipe's instance_types has the one in use, on which upstream says that it runs.
+bool is_on_listed_instance(const ConfigValue& root);
+
+// The run's folder follows the dialect's key for it, unless that is unset or the folder is SageMaker's own.
+// On a listed instance, the file's count of GPUs gives way to what a node has.
 void rewrite_fine_tuner_keys(ConfigValue& root, const std::string& cluster_type,
-                             const std::string& folder_key);
+                             std::vector<std::string>& notes);
 
 // The starting weights, MLflow, and the share that is held out, from the share `ratio_key` that trains.
 void translate_fine_tuner_keys(Settings& settings, const std::string& ratio_key);

@@ -157,7 +157,7 @@ void apply_elastic_policy(ConfigValue& root, const std::string& cluster_type,
 }
 
 void rewrite_llmft(ConfigValue& root, const std::string& cluster_type, std::vector<std::string>& notes) {
-  rewrite_fine_tuner_keys(root, cluster_type, argument("training_dir"));
+  rewrite_fine_tuner_keys(root, cluster_type, notes);
   apply_elastic_policy(root, cluster_type, notes);
 }
 
@@ -275,6 +275,7 @@ void translate_llmft(Settings& settings) {
 Dialect llmft_dialect() {
   Dialect dialect{.name = "llmft",
                   .model_type = "llm_finetuning_aws",
+                  .run_folder_key = "training_config.training_args.training_dir",
                   .rewrite = rewrite_llmft,
                   .translate = translate_llmft};
   add_fine_tuner_keys(dialect);

@@ -210,9 +210,10 @@ class VerlTranslation {
 };
 
 // The files say some things twice, and an override of either is meant to count.
-void rewrite_verl(ConfigValue& root, const std::string& cluster_type, std::vector<std::string>& /*notes*/) {
-  rewrite_fine_tuner_keys(root, cluster_type, verl_key("trainer.default_local_dir"));
+void rewrite_verl(ConfigValue& root, const std::string& cluster_type, std::vector<std::string>& notes) {
+  rewrite_fine_tuner_keys(root, cluster_type, notes);
   const std::pair<std::string, std::string> repeats[] = {
+      {"ray_cluster.worker_nodes.replicas", "trainer.num_nodes"},
       {verl_key("trainer.nnodes"), "trainer.num_nodes"},
       {verl_key("trainer.n_gpus_per_node"), "trainer.devices"},
       {verl_key("data.max_response_length"), verl_key("actor_rollout_ref.rollout.response_length")}};
@@ -243,6 +244,7 @@ void reject_megatron(Settings& settings, Job& /*job*/) {
 Dialect verl_dialect() {
   Dialect dialect{.name = "verl",
                   .model_type = "verl",
+                  .run_folder_key = "training_config.trainer.default_local_dir",
                   .rewrite = rewrite_verl,
                   .translate = [](Settings& settings) { VerlTranslation(settings).run(); },
                   .finish = reject_megatron};

@@ -227,7 +227,7 @@ constexpr UnusedKeys kVerlRestUnused[] = {
   {"trainer_callbacks", kAnyValue, "AWS's metering"},
 };
 
-constexpr UnusedKeys kRayCluster[] = {{"ray_cluster", kAnyValue, "Braise needs no Ray; `trainer.num_nodes` gives the nodes"}};
+constexpr UnusedKeys kRayCluster[] = {{"ray_cluster", kAnyValue, "Braise needs no Ray. An override of `worker_nodes.replicas` sets `trainer.num_nodes`"}};
 // clang-format on
 
 }  // namespace

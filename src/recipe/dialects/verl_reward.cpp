@@ -1,6 +1,7 @@
 // Chooses the reward of a verl recipe.
 #include "base/files.h"
 #include "base/strings.h"
+#include "job/judge_prompt.h"
 #include "recipe/dialects/verl.h"
 #include "recipe/settings.h"
 
@@ -10,17 +11,35 @@ namespace {
 constexpr const char* kJudgeKey = "training_config.reward_model.reward_kwargs";
 constexpr size_t kLongestJudgePrompt = size_t{1} << 20;
 
-// Null for Braise's own.
+// The text of these is not public, so each is a question of ours for the use that AWS's guide gives it.
+struct PresetTemplate {
+  std::string_view name, path, question;
+};
+constexpr PresetTemplate kPresetTemplates[] = {
+    {"summarize.jinja", "/opt/ml/code/verl/",
+     "If the request is for a summary, does the answer keep the main points, add nothing false, and stay "
+     "short and coherent? Otherwise, is it correct, complete and clear?"},
+    {"faithfulness.jinja", "/opt/ml/code/verl/",
+     "Does it answer the request, with every claim supported by the sources that the request gives?"},
+    {"cot.jinja", "/opt/ml/code/verl/",
+     "Is each step of its reasoning valid, and do the steps lead to a correct conclusion?"},
+    {"evaluate.jinja", "/opt/ml/code/verl/",
+     "Is it correct, complete and clear? If it compares responses, are its verdict and its reasons sound?"},
+    {"grader.jinja", "bedrock/RLAIF/PandaLM/prompts/",
+     "Is it correct, complete and clear? If it compares responses, are its verdict and its reasons sound?"}};
+
+// Null for Braise's usual one.
 Json judge_prompt(Settings& settings, const std::string& path) {
   std::error_code absent;
   if (path.empty()) return nullptr;
-  if ((path.starts_with("/opt/ml/code/") || path.starts_with("bedrock/")) && !fs::exists(path, absent)) {
-    settings.warn(
-        kJudgeKey,
-        "names the template {}, which only AWS's image has, so the judge grades whether an answer is "
-        "correct, complete and clear. For other criteria, name your own in llmj_prompt_template_path",
-        path);
-    return nullptr;
+  for (const PresetTemplate& preset : kPresetTemplates) {
+    const bool is_named = path == preset.name || path == fmt::format("{}{}", preset.path, preset.name);
+    if (!is_named || fs::exists(path, absent)) continue;
+    settings.warn(kJudgeKey,
+                  "names the template {}, which only AWS's image has, so the judge is asked \"{}\" For other "
+                  "criteria, name your own in llmj_prompt_template_path",
+                  path, preset.question);
+    return judge_prompt_asking(preset.question);
   }
   Json text;
   if (settings.check_exists(kJudgeKey, path))

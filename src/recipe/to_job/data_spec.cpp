@@ -125,6 +125,21 @@ DataSpec read_data(Settings& settings) {
 }
 
 // The data readers would find a missing file too, but only after the model has been downloaded.
+namespace {
+
+// The name beside `path` that is most like its own, or "".
+std::string nearest_neighbour(const fs::path& path) {
+  constexpr size_t kMostNames = 10000;
+  std::vector<std::string> names;
+  std::error_code unreadable;
+  for (auto at = fs::directory_iterator(path.parent_path(), unreadable);
+       at != fs::end(at) && names.size() < kMostNames; at.increment(unreadable))
+    names.push_back(at->path().filename());
+  return nearest_word(path.filename().string(), names);
+}
+
+}  // namespace
+
 void check_sources_exist(Settings& settings, const Job& job) {
   if (job.data.synthetic) return;
   for (const char* key : {"model.data.train_dir", "model.data.val_dir"}) {
@@ -135,7 +150,9 @@ void check_sources_exist(Settings& settings, const Job& job) {
       std::error_code unreadable;
       // A run that continues may find its rows in the cache.
       if (fs::exists(path, unreadable) || unreadable || has_something_to_continue(job.checkpoint)) continue;
-      settings.problems().add("{} names {}, which does not exist", settings.where(key), path);
+      const std::string nearest = nearest_neighbour(path);
+      settings.problems().add("{} names {}, which does not exist{}", settings.where(key), path,
+                              nearest.empty() ? "" : fmt::format("; did you mean {}?", nearest));
     }
   }
 }

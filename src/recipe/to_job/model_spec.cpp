@@ -294,7 +294,12 @@ std::optional<Architecture> read_base(Settings& settings, const ModelSource& sou
   } else {
     const std::string name = expand_home(job.model.source);
     const auto fetch = [&] {
-      refuse_run_folder(name, "config.json", kModelLink);
+      // `eval` and `export` take a run's name, so people try one here.
+      std::error_code absent;
+      const bool may_be_run = name.find('/') == std::string::npos && !fs::exists(name, absent);
+      refuse_run_folder(may_be_run ? (fs::path(settings.text("base_results_dir")) / name).lexically_normal()
+                                   : fs::path(name),
+                        "config.json", kModelLink);
       folder = source.model_folder(name, access_token(settings), false);
       job.model.config = read_json(folder / "config.json");
       base = architecture_from_config(job.model.config, (folder / "config.json").string());

@@ -165,9 +165,9 @@ void read_objective(Settings& settings, Job& job) {
   // SimPO compares means over tokens, which are far smaller than sums.
   objective.beta = objective.name == ObjectiveKind::kSimpo ? 2 : has_pairs ? 0.1 : 0;
   // DPO alone can widen the margin while both answers grow less likely, and then writes like neither.
-  // Llama 3 was tuned with this weight against that.
-  if (objective.name == ObjectiveKind::kDpo) objective.nll_weight = 0.2;
-  if (objective.name == ObjectiveKind::kOrpo) objective.nll_weight = 1;
+  // Iterative RPO has this weight against that. Llama 3's 0.2 learned less from small files of pairs.
+  if (objective.name == ObjectiveKind::kDpo || objective.name == ObjectiveKind::kOrpo)
+    objective.nll_weight = 1;
   settings.read(key_of("beta"), objective.beta);
   settings.read(key_of("nll_weight"), objective.nll_weight);
   objective.label_smoothing = settings.number(key_of("label_smoothing"));

@@ -23,6 +23,7 @@ constexpr std::pair<const char*, const char*> kOpenFields[] = {
     {"model.rope_theta", "/model/architecture/rope_theta"},
     {"model.rope_scaling.rope_type", "/model/architecture/rope_scaling"},
     {"model.objective.beta", "/objective/beta"},
+    {"model.objective.nll_weight", "/objective/nll_weight"},
     {"model.objective.samples", "/objective/grpo/samples"},
     {"model.objective.max_new_tokens", "/objective/grpo/max_new_tokens"},
     {"model.moe_load_balancing", "/router/balancing"},

@@ -29,10 +29,13 @@ double whole_model_rate(double width) {
 }
 
 // Preferences and rewards only nudge what a model can do already. A twentieth gives the usual 1e-6 for a 7B
-// model. ORPO also teaches the chosen answers, and is usually run at 8e-6.
+// model. ORPO also teaches the chosen answers, and is usually run at 8e-6. So does DPO with its NLL term,
+// which holds the model steady: at a twentieth, a small file of pairs moved the margins and changed no
+// answer.
 double share_of_rate(const Job& job) {
   if (job.objective.rows() == RowKind::kDocuments) return 1;
-  return job.objective.name == ObjectiveKind::kOrpo ? 0.4 : 0.05;
+  if (job.objective.name == ObjectiveKind::kOrpo) return 0.4;
+  return job.objective.name == ObjectiveKind::kDpo && job.objective.nll_weight > 0 ? 0.2 : 0.05;
 }
 
 double read_peak_rate(const Settings& settings, const Job& job, bool knows_model) {

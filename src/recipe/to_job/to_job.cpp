@@ -222,6 +222,23 @@ const char* pick_alias(Settings& settings, const char* key, const char* alias, b
   return settings.has(alias) && !settings.has(key) ? alias : key;
 }
 
+namespace {
+
+// A run whose folder does not follow from its name is moved by the folder's key, which advice must then name.
+Spellings spellings_for(const Settings& settings, const Job& job) {
+  Spellings spellings = settings.spellings();
+  if (const std::string own(settings.dialect().run_folder_key);
+      !own.empty() && settings.text(own) == settings.text(kRunDirKey))
+    spellings[kRunDirKey] = own;
+  if (settings.cluster_type() != "sm_jobs" && job.output.run_dir.find(job.name) == std::string::npos) {
+    for (const char* advice : {"another", "a new"})
+      spellings[fmt::format("{} run.name", advice)] = fmt::format("{} {}", advice, kRunDirKey);
+  }
+  return spellings;
+}
+
+}  // namespace
+
 std::string read_run_name(Settings& settings, const std::string& key) {
   std::string name = settings.text(key);
   const auto unsafe = [](unsigned char letter) {
@@ -283,7 +300,7 @@ void to_job(Settings& settings, const ModelSource& source, const BucketSpec& buc
   job.buckets = buckets;
   if (buckets.inputs.contains(job.model.source)) job.model.source = buckets.inputs.at(job.model.source);
   loaded.choices = read_choices(settings, job);
-  loaded.spellings = settings.spellings();
+  loaded.spellings = spellings_for(settings, job);
 }
 
 std::map<std::string, std::string> read_environment(Settings& settings) {

@@ -1,5 +1,6 @@
 // Reads where a job's metrics are sent.
 #include "base/system/process.h"
+#include "formats/aws/managed_mlflow.h"
 #include "recipe/to_job/to_job.h"
 
 namespace braise {
@@ -35,12 +36,14 @@ std::optional<MlflowSpec> read_trackers(Settings& settings, const OutputSpec& ou
   if (mlflow.experiment.empty()) mlflow.experiment = "braise";
   std::string& uri = mlflow.tracking_uri;
   while (uri.ends_with('/')) uri.pop_back();
-  if (!uri.starts_with("http://") && !uri.starts_with("https://")) {
+  if (!uri.starts_with("http://") && !uri.starts_with("https://") && !parse_mlflow_arn(uri)) {
     settings.reject(
         switch_key,
         "needs the http or https address of a server in {}tracking_uri or MLFLOW_TRACKING_URI; {}", block,
-        uri.starts_with("arn:") ? "Braise cannot reach SageMaker's by its ARN"
-                                : "`mlflow server` starts one");
+        uri.starts_with("arn:")
+            ? "an ARN must be such as arn:aws:sagemaker:REGION:ACCOUNT:mlflow-tracking-server/NAME, or that "
+              "of an mlflow-app"
+            : "`mlflow server` starts one");
   } else if (uri.find_first_of("@?") != std::string::npos) {
     settings.reject(
         switch_key,

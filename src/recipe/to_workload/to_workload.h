@@ -25,6 +25,10 @@ void read_script(Settings& settings, const Secrets& secrets, LoadedRecipe& loade
 // Adds the paths that readers have given to Settings::check_exists().
 void list_checked_inputs(const Settings& settings, Workload& workload);
 
+// On an instance that the recipe lists, turns model.optim.offload on if the job fits only so. Call it once
+// the workload has its configuration.
+void offload_if_needed(Settings& settings, const Instance& instance, LoadedRecipe& loaded);
+
 // Lists the secrets, and adds the instance's variables. Call it last.
 void finish_workload(LoadedRecipe& loaded);
 

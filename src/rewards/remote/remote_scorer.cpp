@@ -28,8 +28,9 @@ class RemoteScorer : public Scorer {
   RemoteScorer(Service service, const RewardSpec& reward)
       : service_(std::move(service)), timeout_seconds_(reward.timeout_seconds), retries_(reward.retries) {
     for (int64_t left = reward.workers > 0 ? reward.workers : kUsualWorkers; left > 0; --left)
-      workers_.emplace_back(
-          [this, poster = Poster()](const std::stop_token& stop) mutable { work(poster, stop); });
+      workers_.emplace_back([this, connection = JsonConnection()](const std::stop_token& stop) mutable {
+        work(connection, stop);
+      });
   }
 
   // All are asked to stop before any is waited for.
@@ -67,14 +68,15 @@ class RemoteScorer : public Scorer {
     std::string failure;
   };
 
-  void work(Poster& poster, const std::stop_token& stop) {
+  void work(JsonConnection& connection, const std::stop_token& stop) {
     std::unique_lock lock(mutex_);
     while (changed_.wait(lock, stop, [&] { return !waiting_.empty(); }) && !stop.stop_requested()) {
       Task task = std::move(waiting_.front());
       waiting_.pop_front();
       for (int64_t tries = 1; !stop.stop_requested(); ++tries) {
         lock.unlock();
-        const Reply reply = poster.post(service_.endpoint, task.body, timeout_seconds_, stop);
+        const Reply reply = connection.send(service_.endpoint, task.body, timeout_seconds_,
+                                            [&] { return stop.stop_requested(); });
         task.failure = take(reply, task);
         lock.lock();
         if (task.failure.empty() || !may_pass(reply.status)) break;
@@ -99,7 +101,8 @@ class RemoteScorer : public Scorer {
 
   // Sets the task's reward, or returns what is wrong.
   std::string take(const Reply& reply, Task& task) const {
-    if (reply.status == 0) return reply.body;
+    if (reply.status == 0)
+      return reply.body + (reply.timed_out ? " (model.objective.reward_timeout_seconds)" : "");
     const std::string quote = printable(reply.body.substr(0, kLongestQuote));
     if (reply.status >= 300) return fmt::format("HTTP {} `{}`", reply.status, quote);
     const std::string fault = refusal_of([&] {

@@ -1,7 +1,7 @@
 // A server that scores one answer for each request: where it is, what it is sent and how its reply is read.
 #pragma once
 
-#include "rewards/remote/post.h"
+#include "rewards/remote/endpoints.h"
 #include "rewards/scorer.h"
 
 namespace braise {

@@ -187,9 +187,15 @@ class Cluster(Namespace):
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--target", folder]
         subprocess.run([*pip, *packages], check=True)
         program = [sys.executable, "-P", Path(__file__).with_name("trainer_definitions.py")]
-        lines = subprocess.check_output(program, env={"PYTHONPATH": str(folder)}).splitlines()
-        for line in lines:
+        built_in = self.kubectl("get", "--raw", "/openapi/v3/apis/batch/v1")
+        lines = subprocess.check_output(program, input=built_in, env={"PYTHONPATH": str(folder)}, text=True)
+        for line in lines.splitlines():
             self.define(json.loads(line))
+
+    def remove_trainer(self):
+        self.kubectl(
+            "delete", "crd", *(f"{name}.trainer.kubeflow.org" for name in ("trainjobs", "trainingruntimes"))
+        )
 
     def new_namespace(self, labels=None):
         name = f"team-{next(self.numbers)}"
@@ -224,6 +230,26 @@ class Cluster(Namespace):
                 resource("Service", f"{name}-worker-{index}", spec={"clusterIP": "None", "selector": own}),
             ]
         self.create(*objects, space=space)
+
+    def act_as_trainer(self, space):
+        """Makes a TrainJob's Job and service, as its operator and JobSet would. Neither is run."""
+        (job,), (runtime,) = (self.get(kind, "-n", space) for kind in ("trainjobs", "trainingruntimes"))
+        assert job["spec"]["runtimeRef"]["name"] == runtime["metadata"]["name"]
+        name = job["metadata"]["name"]
+        (nodes,) = runtime["spec"]["template"]["spec"]["replicatedJobs"]
+        made = resource("Job", f"{name}-{nodes['name']}-0", "batch/v1", spec=nodes["template"]["spec"])
+        # The rules of the operator's webhook.
+        assert nodes["template"]["metadata"]["labels"] == {
+            "trainer.kubeflow.org/trainjob-ancestor-step": "trainer"
+        }
+        assert (nodes["replicas"], container_of(made)["name"]) == (1, "node")
+        assert runtime["spec"]["mlPolicy"] == {"numNodes": made["spec"]["completions"]}
+        member = {"jobset.sigs.k8s.io/jobset-name": name}
+        pod_template(made)["metadata"]["labels"] |= member
+        pod_template(made)["spec"]["subdomain"] = name
+        service = {"clusterIP": "None", "selector": member, "publishNotReadyAddresses": True}
+        self.create(made, resource("Service", name, spec=service), space=space)
+        return made
 
     def close(self):
         super().close()

@@ -1,0 +1,21 @@
+// What a recipe's own data makes of its plan.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "recipe/recipe.h"
+
+namespace braise {
+
+struct PlannedData {
+  // The job with documents of the data's mean length, for its speed. Nothing if the data was not read.
+  std::optional<Job> typical;
+  std::string assumption;  // Why not. Empty if there is nothing to say.
+};
+
+// Settles the rows, the batch and the steps of loaded.job as a new run would, if its data is on this machine
+// and takes only seconds to read. It leaves nothing on disk.
+PlannedData settle_from_data(LoadedRecipe& loaded);
+
+}  // namespace braise
