@@ -182,6 +182,8 @@ def test_the_judge_has_the_users_template_or_says_that_it_lacks_aws(braise, test
         "bedrock/deepseek.v3-v1:0",
         "Is ${x} {{ model_output }} kind?\n",
     )
+    (braise.folder / "mine.jinja").write_text("")
+    assert "which is empty" in braise.refuses("plan", path, *inputs(braise, path), mine)
 
 
 def test_an_elastic_recipe_has_one_batch_and_rate_on_a_range_of_nodes(braise, test_data):

@@ -45,6 +45,9 @@ Json judge_prompt(Settings& settings, const std::string& path) {
   if (settings.check_exists(kJudgeKey, path))
     settings.attempt(kJudgeKey,
                      [&] { text = decode_text(read_file(absolute_path(path), kLongestJudgePrompt), path); });
+  if (text.is_string() && trimmed(text.get<std::string>()).empty())
+    settings.reject(kJudgeKey, "names the template {}, which is empty; write what the judge is to be asked",
+                    path);
   return text;
 }
 
