@@ -181,7 +181,8 @@ STEP_ACTIVATION_BYTES = 4 * 4 * ROW * HIDDEN
         (Layout(tensor=2, sequence_parallel=False), 2 * (4 * LAYERS + 2) * STEP_ACTIVATION_BYTES),
         (Layout(tensor=2), (10 * LAYERS + 4) * STEP_ACTIVATION_BYTES),
         (Layout(context=2, strategy="no_shard"), 2 * WEIGHT_BYTES + 3 * LAYERS * 2 * STEP_ACTIVATION_BYTES),
-        (Layout(pipeline=2), 2 * STEP_ACTIVATION_BYTES),
+        # Each rank has two interleaved runs of layers, so activations cross three times each way.
+        (Layout(pipeline=2), 3 * 2 * STEP_ACTIVATION_BYTES),
     ],
     ids=str,
 )

@@ -98,7 +98,7 @@ DPO_CASES = {
     ),
     "with-the-default-nll": (
         objective("dpo", beta=0.3),
-        {"beta": 0.3, "loss_type": ["sigmoid", "sft"], "loss_weights": [1, 0.2]},
+        {"beta": 0.3, "loss_type": ["sigmoid", "sft"], "loss_weights": [1, 1]},
     ),
     "ipo": (objective("ipo", beta=0.4), {"beta": 0.4, "loss_type": ["ipo"]}),
     "other-reference": (objective("dpo", reference="other", nll_weight=0), {}),

@@ -76,7 +76,7 @@ TEST(Presets, JudgeAnswersAsAPersonWould) {
 }
 
 TEST(Presets, MathFindsAPolynomialEqualToItsFactorsAndToNoNeighbour) {
-  std::mt19937 random(7);  // NOLINT(cert-msc32-c,cert-msc51-cpp): the cases are meant to repeat
+  std::mt19937 random(7);  // NOLINT(bugprone-random-generator-seed): the cases are meant to repeat
   const auto draw = [&] { return static_cast<int>(random() % 61) - 30; };
   for (int trial = 0; trial < 200; ++trial) {
     const int a = draw(), b = draw(), c = draw();
