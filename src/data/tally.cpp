@@ -17,7 +17,7 @@ void Tally::add(const TokenizedExample& tokenized) {
   if (!tokenized.problem.empty()) return note(skipped_);
   if (tokenized.truncated && record_warnings_.insert("truncated").second) note(truncated_);
   if (tokenized.dropped) note(dropped_);
-  const auto explains_drop = [](const std::string& warning) { return warning.ends_with("got dropped"); };
+  const auto explains_drop = [](const std::string& warning) { return warning.ends_with(kGotDropped); };
   if (tokenized.dropped && std::ranges::none_of(tokenized.warnings, explains_drop)) note(without_targets_);
   for (const std::string& warning : tokenized.warnings) {
     if (record_warnings_.insert(warning).second) note(warned_[warning]);

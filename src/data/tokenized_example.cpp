@@ -240,10 +240,7 @@ class RecordTokenizer {
   void encode_example(Example& example, TokenizedExample& tokenized,
                       std::vector<TokenizedExample>& earlier) const {
     tokenized.reading = std::move(example.reading);
-    if (example.from_preference)
-      tokenized.warnings.push_back(
-          "had a `chosen` and a `rejected` answer, and only the chosen one is learned. fine-tuning/dpo "
-          "learns from both");
+    if (example.from_preference) tokenized.warnings.emplace_back(kOnlyChosenIsLearned);
     if (example.shape == Example::Shape::kText && tokenized.images.empty())
       return encode_text_record(example.text, tokenized);
 

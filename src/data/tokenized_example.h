@@ -11,6 +11,13 @@
 
 namespace braise {
 
+// A warning that ends so says why its record was dropped.
+inline constexpr const char* kGotDropped = ", and got dropped";
+// The warning for a preference that is read as a plain chat.
+inline constexpr const char* kOnlyChosenIsLearned =
+    "had a `chosen` and a `rejected` answer, and only the chosen one is learned. fine-tuning/dpo learns from "
+    "both";
+
 struct TokenizedExample {
   enum class Kind {
     kText,       // All learned; may be cut across rows.

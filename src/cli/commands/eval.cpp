@@ -6,6 +6,7 @@
 #include "base/terminal.h"
 #include "cli/accuracy.h"
 #include "data/prepare.h"
+#include "data/tokenized_example.h"
 
 namespace braise {
 namespace {
@@ -78,7 +79,7 @@ void prepare_rows(SavedModel& model, const Invocation& invocation, const fs::pat
   for (const std::string& line : describe(prepared)) print_message(line);
   for (const std::string& warning : prepared.warnings) {
     // Advice for training, which would mislead here.
-    if (warning.find("fine-tuning/dpo") == std::string::npos) {
+    if (warning.find(kOnlyChosenIsLearned) == std::string::npos) {
       print_warning(warning);
     } else {
       print_message("The loss is that of the chosen answers.");

@@ -22,7 +22,8 @@ void encode_prompt_row(Record& record, const Job& job, const TextModel& tokenize
                                                {"chat", question.encoded.chat}}));
   if (const int64_t most = job.data.max_prompt_tokens; most > 0 && std::ssize(tokenized.ids) > most) {
     tokenized.dropped = true;
-    tokenized.warnings.emplace_back("had a longer prompt than model.data.max_prompt_tokens, and got dropped");
+    tokenized.warnings.emplace_back(std::string("had a longer prompt than model.data.max_prompt_tokens") +
+                                    kGotDropped);
     return;
   }
   const int64_t room = job.data.row_length - std::ssize(tokenized.ids);
@@ -36,8 +37,9 @@ void encode_prompt_row(Record& record, const Job& job, const TextModel& tokenize
   tokenized.dropped = room <= 0;
   tokenized.warnings.push_back(
       tokenized.dropped
-          ? "had a prompt that fills model.max_context_width, which leaves no room for an answer, and got "
-            "dropped"
+          ? std::string(
+                "had a prompt that fills model.max_context_width, which leaves no room for an answer") +
+                kGotDropped
           : "had less room for an answer in model.max_context_width than model.objective.max_new_tokens");
 }
 

@@ -15,6 +15,8 @@ constexpr size_t kLongestJudgePrompt = size_t{1} << 20;
 struct PresetTemplate {
   std::string_view name, path, question;
 };
+constexpr std::string_view kOfAnyAnswer =
+    "Is it correct, complete and clear? If it compares responses, are its verdict and its reasons sound?";
 constexpr PresetTemplate kPresetTemplates[] = {
     {"summarize.jinja", "/opt/ml/code/verl/",
      "If the request is for a summary, does the answer keep the main points, add nothing false, and stay "
@@ -23,10 +25,8 @@ constexpr PresetTemplate kPresetTemplates[] = {
      "Does it answer the request, with every claim supported by the sources that the request gives?"},
     {"cot.jinja", "/opt/ml/code/verl/",
      "Is each step of its reasoning valid, and do the steps lead to a correct conclusion?"},
-    {"evaluate.jinja", "/opt/ml/code/verl/",
-     "Is it correct, complete and clear? If it compares responses, are its verdict and its reasons sound?"},
-    {"grader.jinja", "bedrock/RLAIF/PandaLM/prompts/",
-     "Is it correct, complete and clear? If it compares responses, are its verdict and its reasons sound?"}};
+    {"evaluate.jinja", "/opt/ml/code/verl/", kOfAnyAnswer},
+    {"grader.jinja", "bedrock/RLAIF/PandaLM/prompts/", kOfAnyAnswer}};
 
 // Null for Braise's usual one.
 Json judge_prompt(Settings& settings, const std::string& path) {
