@@ -51,8 +51,9 @@ std::string describe_steps(Job job, int64_t rows) {
   if (objective.grpo) batch += fmt::format(" x {} answers", objective.grpo->samples);
   if (objective.steps_per_batch() > 1)
     batch += fmt::format(", {} on each such batch", objective.steps_per_batch());
-  return fmt::format("Takes {} of {} ({:.3g} epochs), {} of them to warm up", count_of(steps, "step"), batch,
-                     epochs,
+  const std::string passes = fmt::format("{:.3g}", epochs);
+  return fmt::format("Takes {} of {} ({} epoch{}), {} of them to warm up", count_of(steps, "step"), batch,
+                     passes, passes == "1" ? "" : "s",
                      format_count(std::max<int64_t>(
                          0, job.schedule.first_step + job.schedule.warmup_steps - job.branch.step)));
 }

@@ -65,11 +65,20 @@ EncodedPrompt encode_prompt(Chat chat, size_t images, const PromptStyle& style, 
           "tokenizer, or --raw");
     }
   }
-  if (std::ssize(ids) > context_of(job)) {
-    refuse("the prompt has {} tokens, but the context of the model holds only {}; shorten it",
-           format_count(std::ssize(ids)), format_count(context_of(job)));
-  }
   return prompt;
+}
+
+void check_fits_context(const EncodedPrompt& prompt, const Job& job) {
+  if (std::ssize(prompt.ids) <= context_of(job)) return;
+  refuse("the prompt has {} tokens, but the context of the model holds only {}; shorten it",
+         format_count(std::ssize(prompt.ids)), format_count(context_of(job)));
+}
+
+bool leaves_out(const Job& job, const EncodedPrompt& prompt) {
+  const DataSpec& data = job.data;
+  const int64_t length = std::ssize(prompt.ids);
+  return job.objective.grpo && ((data.max_prompt_tokens > 0 && length > data.max_prompt_tokens) ||
+                                (data.truncate && length >= data.row_length));
 }
 
 AnswerDecoder::AnswerDecoder(const TextModel& tokenizer, const EncodedPrompt& prompt)

@@ -26,12 +26,16 @@ struct EncodedPrompt {
   std::string text;  // Without `chat`: what the answer continues.
 };
 
-// `chat` has `images` image parts, if the style is a chat's. Refuses a prompt that the model cannot take.
+// `chat` has `images` image parts, if the style is a chat's.
 EncodedPrompt encode_prompt(Chat chat, size_t images, const PromptStyle& style, const TextModel& tokenizer,
                             const Job& job);
 
 // The most tokens that a prompt may have.
 int64_t context_of(const Job& job);
+void check_fits_context(const EncodedPrompt& prompt, const Job& job);
+
+// Whether the job is GRPO, and its limits on length drop this prompt.
+bool leaves_out(const Job& job, const EncodedPrompt& prompt);
 
 // Turns an answer's ids into text as they come, in time that does not grow with the answer.
 class AnswerDecoder {

@@ -308,6 +308,17 @@ def test_a_python_reward_takes_one_answer_or_lists(braise, test_data):
     )
 
 
+def test_a_prompt_beyond_the_models_context_is_left_out_like_any_long_one(braise, test_data):
+    records = [each | {"data_source": "openai/gsm8k"} for each in verl_prompts(14)]
+    records[3]["prompt"] = [{"role": "user", "content": "long " * 5000}]
+    words = [*GRPO, "training_config.trainer.total_training_steps=1"]
+    run = upstream_run(braise, test_data, "verl-grpo-rlvr-qwen-3-8b-fft", records, *words)
+    write_json_lines(braise.folder / "held.jsonl", [records[index] for index in (0, 3, 2)])
+    run.train("training_config.data.val_files=held.jsonl")
+    assert "a longer prompt than training_config.data.max_prompt_length" in run.result.stderr
+    assert json.loads((run.folder / "outcome.json").read_text())["figures"]["val_records"] == 2
+
+
 def test_warnings_and_advice_are_in_the_files_own_keys(braise, test_data):
     records = [each | {"data_source": "openai/gsm8k"} for each in verl_prompts(14)]
     records[3]["prompt"] = [{"role": "user", "content": "long " * 12}]

@@ -55,6 +55,7 @@ Question question_of(const std::string& text, const std::vector<std::string>& im
   question.prompt.push_back({{"role", "user"}, {"content", parts.size() == 1 ? Json(text) : parts}});
   question.encoded =
       encode_prompt({question.prompt}, image_paths.size(), model.style, *model.tokenizer, model.job);
+  check_fits_context(question.encoded, model.job);
   return question;
 }
 

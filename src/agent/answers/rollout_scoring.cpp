@@ -59,7 +59,10 @@ void check_training_prompts(const Job& job, const TextModel& tokenizer) {
   // Only the files know the record's line.
   for (const std::string& path : job.data.train) {
     const auto read = [&] {
-      return read_questions(path, {job, tokenizer, style_in_training(job, tokenizer)}, job.data.max_records);
+      return read_questions(
+          path,
+          {.job = job, .tokenizer = tokenizer, .style = style_in_training(job, tokenizer), .filters = true},
+          job.data.max_records);
     };
     check_can_score(reward, unless_refused(read).value_or(std::vector<Question>()));
   }

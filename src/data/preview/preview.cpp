@@ -267,14 +267,18 @@ void preview_json(Job job, int64_t limit, const std::function<void(std::string_v
 
 PreviewText preview_text(Job job, int64_t limit) {
   const Preview preview = read_preview(job, limit, kMostTokensInText, kTokensToCount);
-  std::string text = job.objective.grpo ? "The model learns from its own answers to these prompts.\n"
-                                        : "The model learns to predict what is ⟦in brackets⟧.\n";
+  std::string text =
+      job.objective.grpo ? "The model learns from its own answers to these prompts.\n"
+      : job.objective.rows() == RowKind::kPair
+          ? "The model learns to prefer each chosen answer ⟦in brackets⟧ to the rejected one.\n"
+          : "The model learns to predict what is ⟦in brackets⟧.\n";
   text += "Ordinary text that only spells a special token is «in quotes».\n\n";
   for (const auto& [tokenized, shortened, source] : preview.records) {
     const int64_t learned = std::ssize(tokenized.labels) - std::ranges::count(tokenized.labels, kNoTarget);
     text +=
-        fmt::format("--- {}: {}{} tokens, {} learned{}{}{}\n{}\n\n", source, shortened ? "the first " : "",
+        fmt::format("--- {}: {}{} tokens, {} {}{}{}{}\n{}\n\n", source, shortened ? "the first " : "",
                     format_count(std::ssize(tokenized.ids)), format_count(learned),
+                    tokenized.kind == TokenizedExample::Kind::kPair ? "scored" : "learned",
                     describe_images(tokenized), tokenized.truncated ? ", truncated" : "",
                     tokenized.dropped ? ", dropped" : "", marked_text(tokenized, preview.tokenizer.get()));
   }

@@ -14,7 +14,7 @@ BRAISE_JSON_FIELDS(Question, where, record, prompt, encoded, images, references,
 namespace {
 
 // Raise it when the same records would give other questions.
-constexpr int kQuestionsVersion = 1;
+constexpr int kQuestionsVersion = 2;
 
 // The folder's own name stands for the files, the tokenizer and the data settings.
 fs::path questions_file(const QuestionRules& rules, DataSplit split, int64_t limit) {

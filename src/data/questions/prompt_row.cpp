@@ -9,8 +9,9 @@ namespace braise {
 
 void encode_prompt_row(Record& record, const Job& job, const TextModel& tokenizer,
                        TokenizedExample& tokenized) {
-  Question question = read_question(std::move(record.fields), record.location,
-                                    {job, tokenizer, style_in_training(job, tokenizer)});
+  Question question = read_question(
+      std::move(record.fields), record.location,
+      {.job = job, .tokenizer = tokenizer, .style = style_in_training(job, tokenizer), .filters = true});
   tokenized.kind = TokenizedExample::Kind::kPrompt;
   tokenized.reading = question.references.empty() ? "prompts" : "prompts with their right answers";
   tokenized.is_bare_pair = !question.encoded.chat;

@@ -165,6 +165,8 @@ class QuestionReader {
     const std::string refusal = refusal_of([&] {
       question_.encoded =
           encode_prompt(std::move(chat), question_.images.size(), style, rules_.tokenizer, rules_.job);
+      if (!rules_.filters || !leaves_out(rules_.job, question_.encoded))
+        check_fits_context(question_.encoded, rules_.job);
     });
     if (!refusal.empty()) throw BadRecord(refusal);
   }

@@ -30,6 +30,7 @@ struct QuestionRules {
   const TextModel& tokenizer;
   PromptStyle style;
   bool with_choices = false;  // Each record must then have some, and name the right one.
+  bool filters = false;       // The caller drops what the job leaves_out(), so that need not fit the model.
 };
 
 // A prompt, a pair, or a chat up to its last answer. Rejects a record that training would, but for what it

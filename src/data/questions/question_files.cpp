@@ -49,6 +49,7 @@ void add_questions(std::vector<Question>& questions, const std::vector<SourceFil
         questions.push_back(read_question(
             record.form == Record::Form::kJsonText ? parse_record(record.text) : std::move(record.fields),
             record.location, rules));
+        if (rules.filters && leaves_out(rules.job, questions.back().encoded)) questions.pop_back();
       } catch (const BadRecord& error) {
         if (!rules.job.data.skip_bad_records) refuse("{}: {}", record.location.text(), error.what());
       }
@@ -76,6 +77,8 @@ std::vector<Question> read_validation_questions(const QuestionRules& rules, int6
   const bool holds_out = rules.job.data.validation.empty();
   const std::vector<JobSource> sources =
       find_each_source(rules.job.data, holds_out ? DataSplit::kTrain : DataSplit::kValidation, cache);
+  QuestionRules as_trained = rules;
+  as_trained.filters = true;
   std::vector<Question> questions;
   for (size_t index = 0; index < sources.size(); ++index) {
     std::vector<SourceFile> files = sources[index].found.files;
@@ -91,7 +94,7 @@ std::vector<Question> read_validation_questions(const QuestionRules& rules, int6
     const int64_t end = std::ssize(questions) +
                         (limit > 0 && (!holds_out || share < std::ssize(held)) ? share : std::ssize(held));
     add_questions(
-        questions, files, rules, holds_out || limit > 0 ? end : 0,
+        questions, files, as_trained, holds_out || limit > 0 ? end : 0,
         [&](const RecordLocation& location) { return !holds_out || held.contains(location.text()); });
   }
   return questions;
