@@ -7,6 +7,7 @@
 #include "base/terminal.h"
 #include "cli/recipe_commands.h"
 #include "cluster/client.h"
+#include "job/precision.h"
 
 namespace braise {
 namespace {
@@ -31,8 +32,11 @@ std::optional<Machine> local_gpu() {
 }
 
 Machine local_cpu(const Job& job) {
+  const bool in_pairs =
+      cpu_has_bf16() && training_precision(job.compute, /*on_gpu=*/false) == Precision::kBFloat16;
+  const int64_t lanes = cpu_has_avx512() ? 16 : 8;
   return cpu_machine(static_cast<double>(host_memory()), std::max(1U, std::thread::hardware_concurrency()),
-                     job.parallel.devices);
+                     job.parallel.devices, in_pairs ? 2 * lanes : lanes);
 }
 
 // Slurm and SageMaker hand over whole nodes.

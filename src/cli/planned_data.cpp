@@ -56,7 +56,23 @@ PlannedData settle_from_data(LoadedRecipe& loaded) {
   choose_steps(job, loaded.choices, prepared.train.rows, prepared.train.tokens);
   settle_step_counts(job, prepared.train.rows);
   loaded.job = job;
-  return {with_mean_documents(job, prepared.train)};
+  const Job typical = with_mean_documents(job, prepared.train);
+  const auto share = [](int64_t part, int64_t whole) {
+    return std::min(1.0, static_cast<double>(part) / static_cast<double>(whole));
+  };
+  return {typical, job.objective.grpo ? share(job.objective.grpo->max_new_tokens, typical.data.row_length)
+                                      : share(prepared.train.labelled_tokens, prepared.train.tokens)};
+}
+
+TokenShares token_shares(const PlannedData& data, const Machine& machine) {
+  const double labelled = data.labelled_share;
+  if (!data.typical || !may_share_prefixes(*data.typical, !machine.accelerated, /*training=*/true))
+    return {.labelled = labelled};
+  const ObjectiveSpec& objective = data.typical->objective;
+  const int64_t answers = objective.grpo                       ? objective.grpo->samples
+                          : objective.rows() == RowKind::kPair ? 2
+                                                               : 1;
+  return {labelled + (1 - labelled) / static_cast<double>(answers), labelled};
 }
 
 }  // namespace braise

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "arch/layer_spec.h"
 #include "base/numbers.h"
 #include "job/parallel/slices.h"
 
@@ -55,6 +56,19 @@ Holdings measure_holdings(const Job& job) {
   for (const UnitInfo& unit : model.layers) holdings.layers.push_back(measure_block(unit, job));
   for (const UnitInfo& unit : model.tower) holdings.tower.push_back(measure_block(unit, job));
   return holdings;
+}
+
+bool may_share_prefixes(const Job& job, bool on_cpu, bool training) {
+  if (!on_cpu) return false;
+  const Architecture& model = job.model.architecture;
+  const ParallelSpec& layout = job.parallel;
+  // Context and sequence parallelism need equal token counts on their ranks.
+  if (layout.context > 1 || (layout.tensor > 1 && layout.sequence_parallel)) return false;
+  // Under longrope a prefix turns otherwise in a long document than in a short one.
+  if (model.vision || model.has_longrope() || !mixes_only_by_attention(model)) return false;
+  const bool drops = model.embedding_dropout > 0 || model.residual_dropout > 0 ||
+                     model.attention_dropout > 0 || (job.lora && job.lora->dropout > 0);
+  return !training || (!drops && model.experts == 0 && !job.compute.fp8);
 }
 
 RankLoad::RankLoad(const Job& job) {

@@ -46,6 +46,11 @@ inline int64_t room_of_a_row(const Job& job, bool on_cpu) {
                                                           : job.data.row_length;
 }
 
+// Whether a micro-batch may compute once the start that its documents have in common. Not if equal tokens can
+// have different activations, through dropout, images or a router's balancing. Nor under FP8, where a shared
+// token's summed gradient would make the scales depend on the layout.
+bool may_share_prefixes(const Job& job, bool on_cpu, bool training);
+
 // The rows and micro-batches of a step, on the data-parallel rank that gets the most. Each answer of a
 // pair or of a group counts as a row, and two micro-batches that go side by side as one.
 struct RankLoad {

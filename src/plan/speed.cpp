@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "job/parallel/layout.h"
 #include "plan/sampling.h"
@@ -16,7 +17,7 @@ struct Efficiency {
   double low, high;
 };
 constexpr Efficiency kAccelerator{0.45, 0.6};
-constexpr Efficiency kCpu{0.35, 0.75};
+constexpr Efficiency kCpu{0.4, 0.9};
 // With this many tokens in a micro-batch, reading the weights and launching kernels take as long as the
 // arithmetic.
 constexpr double kHalfRateTokens = 100;
@@ -201,7 +202,7 @@ double executed_flops(const Job& job, const Machine& machine, const StepFlops& f
 
 }  // namespace
 
-StepFlops::StepFlops(const Job& job) {
+StepFlops::StepFlops(const Job& job, const TokenShares& shares) {
   const FlopCounter count(job);
   const int64_t rows = step_documents(job);
   const int64_t length = job.data.row_length;
@@ -213,8 +214,9 @@ StepFlops::StepFlops(const Job& job) {
       .squared_document_lengths = squares(length),
       .squared_lengths_past_window = window > 0 ? squares(std::max<int64_t>(0, length - window)) : 0};
   attention = count(counts);
-  head = count({.labelled_tokens = rows * length});
-  counts.tokens = counts.labelled_tokens = rows * length;
+  counts.tokens = std::llround(shares.computed * static_cast<double>(rows * length));
+  counts.labelled_tokens = std::llround(shares.labelled * static_cast<double>(rows * length));
+  head = count({.labelled_tokens = counts.labelled_tokens});
   if (job.model.architecture.vision) {
     counts.images = rows * job.data.images_per_row;
     counts.tokens_beside_images = counts.tokens;

@@ -21,9 +21,15 @@ struct Traffic {
   bool overlaps = false;  // The engine computes meanwhile.
 };
 
+// Of the tokens in a step's rows.
+struct TokenShares {
+  double computed = 1;  // The others are in a prompt that another row computes.
+  double labelled = 1;
+};
+
 // A step's FLOPs over all ranks, if every row is one full document.
 struct StepFlops {
-  explicit StepFlops(const Job& job);
+  explicit StepFlops(const Job& job, const TokenShares& shares = {});
 
   double model = 0;      // As the metrics count them.
   double attention = 0;  // The part of it that FP8 does not speed up, with the head.

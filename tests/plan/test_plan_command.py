@@ -251,3 +251,17 @@ def test_data_that_is_at_hand_gives_the_runs_own_batch_and_steps(braise, name):
     assert layouts and "global_batch_size" not in str(layouts)
     (braise.folder / "data.jsonl").write_text("{broken")
     assert "The data does not count here: " in braise("plan", *words).stdout
+
+
+def test_a_pairs_prompt_is_timed_once_where_it_is_computed_once(braise):
+    save_chat_model(braise.folder / "base")
+    records = [{"prompt": f"{index} " + "so " * 14, "chosen": "y", "rejected": "n"} for index in range(40)]
+    write_json_lines(braise.folder / "data.jsonl", records)
+    words = ["fine-tuning/dpo", "model.hf_model_name_or_path=base", "model.data.train_dir=data.jsonl"]
+
+    def seconds(*more):
+        return braise.json("plan", *words, "trainer.accelerator=cpu", *more)["estimate"]["step_seconds"][
+            "low"
+        ]
+
+    assert 0.5 < seconds() / seconds("model.attention_dropout=0.1") < 0.7

@@ -75,6 +75,14 @@ std::string host_name() {
   return host.data();
 }
 
+bool cpu_has_avx512() {
+#ifdef __x86_64__
+  return __builtin_cpu_supports("avx512f") != 0;
+#else
+  return false;
+#endif
+}
+
 bool cpu_has_bf16() {
 #ifdef __x86_64__
   return __builtin_cpu_supports("avx512bf16") != 0;

@@ -17,6 +17,8 @@ int64_t host_memory();
 // The bytes that this process could still take without swapping, within the limits of its control groups.
 int64_t available_host_memory();
 
+bool cpu_has_avx512();
+
 // Whether the CPU multiplies bf16 values itself, with AVX512-BF16. Every CPU with AMX has that too.
 bool cpu_has_bf16();
 

@@ -86,14 +86,13 @@ class Plan {
         has_read_data_(data.typical.has_value()),
         time_(estimate_step(timed_, machine_, holdings_,
                             layer_memory(timed_, value_bytes(timed_, machine_), machine_.accelerated),
-                            StepFlops(timed_), predicted_.recompute)),
+                            StepFlops(timed_, token_shares(data, machine_)), predicted_.recompute)),
         parameters_(count_parameters(describe_model(job_.model.architecture, job_.lora))),
         assumptions_(speed_assumptions(job_, machine_)) {
     if (has_read_data_)
       assumptions_.front() = fmt::format(
-          "Time is for rows of the data's mean, {} tokens, all learned and none shared. Memory is for full "
-          "rows.",
-          format_count(timed_.data.row_length));
+          "Time is for rows of the data's mean, {} tokens, {:.0f}% of them learned. Memory is for full rows.",
+          format_count(timed_.data.row_length), 100 * data.labelled_share);
     if (!data.assumption.empty()) assumptions_.push_back(data.assumption);
     if (!fits()) remedies_.emplace(loaded.job, machine_);
     if (loaded.meant_instance.chip == Chip::kTrainium)

@@ -30,7 +30,7 @@ RowShare::RowShare(const Model& model, const Job& job, const FlopCounter& count_
       rows_(std::move(rows)),
       training_(training),
       // On a GPU, shared prefixes would need an attention route that start-up has not checked.
-      shares_prefixes_(model.target().device.is_cpu() && may_share_prefixes(job, training)),
+      shares_prefixes_(may_share_prefixes(job, model.target().device.is_cpu(), training)),
       row_counts_(rows_.positions.size()) {
   if (row_counts_.empty()) return;
   const Mesh& mesh = model.target().mesh;

@@ -4,8 +4,6 @@
 #include <algorithm>
 #include <map>
 
-#include "arch/layer_spec.h"
-
 namespace braise {
 namespace {
 
@@ -18,18 +16,6 @@ struct Source {
 };
 
 }  // namespace
-
-bool may_share_prefixes(const Job& job, bool training) {
-  const Architecture& model = job.model.architecture;
-  const ParallelSpec& layout = job.parallel;
-  // Context and sequence parallelism need equal token counts on their ranks.
-  if (layout.context > 1 || (layout.tensor > 1 && layout.sequence_parallel)) return false;
-  // Under longrope a prefix turns otherwise in a long document than in a short one.
-  if (model.vision || model.has_longrope() || !mixes_only_by_attention(model)) return false;
-  const bool drops = model.embedding_dropout > 0 || model.residual_dropout > 0 ||
-                     model.attention_dropout > 0 || (job.lora && job.lora->dropout > 0);
-  return !training || (!drops && model.experts == 0 && !job.compute.fp8);
-}
 
 std::optional<ContextShare> share_prefixes(std::span<const Row> rows) {
   std::map<std::vector<int32_t>, Source> sources;  // by their first kShortestPrefix ids

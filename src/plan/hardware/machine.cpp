@@ -13,8 +13,8 @@ namespace {
 // Of a link's nominal rate, what a large collective gets.
 constexpr double kLinkEfficiency = 0.8;
 constexpr double kPciBytesPerSecond = 25e9;
-// Two 8-wide fused multiply-adds a cycle, at about 3 GHz.
-constexpr double kCoreFlops = 100e9;
+// Two fused multiply-adds a cycle, at about 3 GHz.
+constexpr double kLaneFlops = 12.5e9;
 constexpr double kLoopbackBytesPerSecond = 2e9;
 
 // NVLink or NeuronLink, one way.
@@ -37,11 +37,11 @@ Machine machine_of(const Instance& instance) {
           .network_of_node = kLinkEfficiency * std::max(instance.network_gbps, 10.0) * 1e9 / 8};
 }
 
-Machine cpu_machine(double memory_bytes, int64_t cores, int64_t ranks) {
+Machine cpu_machine(double memory_bytes, int64_t cores, int64_t ranks, int64_t values_in_a_vector) {
   const auto sharers = static_cast<double>(ranks);
   return {.name = fmt::format("this machine ({} CPU cores)", cores),
           .memory_bytes = memory_bytes / sharers,
-          .peak_flops = kCoreFlops * static_cast<double>(cores) / sharers,
+          .peak_flops = kLaneFlops * static_cast<double>(cores * values_in_a_vector) / sharers,
           .link_within_node = kLoopbackBytesPerSecond,
           .network_of_node = kLoopbackBytesPerSecond};
 }

@@ -22,7 +22,7 @@ struct Machine {
 Machine machine_of(const Instance& instance);
 
 // `ranks` processes that share a host's memory and cores.
-Machine cpu_machine(double memory_bytes, int64_t cores, int64_t ranks);
+Machine cpu_machine(double memory_bytes, int64_t cores, int64_t ranks, int64_t values_in_a_vector);
 
 // A GPU known only by what nvidia-smi says.
 Machine gpu_machine(const std::string& name, double memory_bytes);
