@@ -4,6 +4,7 @@ verl's are those of its release 0.7.0. llmft's source is not public, so its rule
 """
 
 import copy
+import json
 import math
 
 import pytest
