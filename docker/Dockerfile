@@ -6,7 +6,8 @@ RUN BRAISE_CUDA=0 /source/scripts/package /tmp/braise.tar && \
     mkdir /opt/braise && tar -xf /tmp/braise.tar -C /opt/braise --strip-components 1
 
 FROM ubuntu:24.04
-RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates && rm -rf /var/lib/apt/lists/*
+# Python is only for users' reward files.
+RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates python3 && rm -rf /var/lib/apt/lists/*
 COPY --from=build /opt/braise /opt/braise
 ENV PATH=/opt/braise/bin:$PATH
 # SageMaker adds the word `train`. In this form no shell stands between Braise and the signal to save and stop.

@@ -40,7 +40,7 @@ def unavailable(reason):
 def need(program):
     """The program's path. That of tests/servers.yml is preferred to the machine's."""
     found = shutil.which(program, path=SERVERS / "bin") or shutil.which(program, path=PATH)
-    return found or unavailable(f"{program} is not installed; scripts/test installs it, if need be as root")
+    return found or unavailable(f"{program} is not installed; tests/README.md says how to get it")
 
 
 @functools.cache
