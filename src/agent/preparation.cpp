@@ -58,6 +58,11 @@ std::string describe_steps(Job job, int64_t rows) {
                          0, job.schedule.first_step + job.schedule.warmup_steps - job.branch.step)));
 }
 
+bool is_its_own_teacher(const Job& job) {
+  return job.objective.name == ObjectiveKind::kDistill && job.guide &&
+         job.guide->model.weights_fingerprint == job.model.weights_fingerprint;
+}
+
 // What shows only once the rows are counted, and epochs have become steps.
 void warn_of_step_counts(const Job& job, int64_t rows) {
   if (job.batch.drop_last && rows > 0 && rows < job.batch.global_rows) {
@@ -177,6 +182,8 @@ int64_t Preparation::prepare_rows(bool quietly) {
   print_message(describe_start(job, start_));
   if (job.data.synthetic) print_message("Training data: random ids, which only measure speed");
   if (!tokens.empty()) print_message(describe_tokens(tokens));
+  if (prepared.thinks)
+    print_message("Every record has reasoning, so the model's template will ask for it by default");
   if (job.data.reader_version < kReaderVersion) {
     print_message("Training data: the rows that an earlier version of Braise prepared for this run");
   } else {
@@ -184,6 +191,8 @@ int64_t Preparation::prepare_rows(bool quietly) {
   }
   if (prepared.train.rows > 0) print_message(describe_steps(job, prepared.train.rows));
   for (const std::string& warning : prepared.warnings) print_warning(warning);
+  if (is_its_own_teacher(job))
+    print_warning("the teacher has the student's own starting weights, so it can teach nothing beyond those");
   warn_of_step_counts(job, prepared.train.rows);
   return prepared.train.rows;
 }

@@ -27,11 +27,11 @@ void note_pair_separator(std::string& tokenizer_config, const std::string& separ
 // Stages the tokenizer's files for exports, and returns their folder, or nothing if there are none.
 // `separator` is unset without training data, and tokenizer_config.json then keeps the one that it has.
 fs::path stage_assets(const Job& job, const TextModel* tokenizer, const std::optional<std::string>& separator,
-                      CacheUpdate& cache) {
+                      bool thinks, CacheUpdate& cache) {
   std::map<std::string, std::string> files;
   const fs::path generation_config = fs::path(job.model.weights_dir) / "generation_config.json";
   if (tokenizer != nullptr) {
-    files = tokenizer->export_files();
+    files = tokenizer->export_files(thinks);
     if (separator) note_pair_separator(files.at("tokenizer_config.json"), *separator);
   } else if (!job.model.weights_dir.empty() && fs::exists(generation_config)) {
     files[generation_config.filename()] = json_text(read_json(generation_config), 2) + "\n";
@@ -185,6 +185,7 @@ PreparedData prepare_data(Job& job, DataCache& cache, const ShowProgress& show_p
     if (built.held_out) validated.add(source.name, entry.folder / kHeldOutFolder, *built.held_out);
     add_to_report(source, entry, data, prepared.train_sources, prepared);
     prepared.added_tokens_used.insert(built.added_tokens_used.begin(), built.added_tokens_used.end());
+    prepared.thinks = built.all_think && (prepared.thinks || index == 0);
     separator = built.has_bare_pairs ? data.pair_separator : separator.value_or("");
     if (!data.weights.empty())
       prepared.mix.push_back(
@@ -199,7 +200,7 @@ PreparedData prepare_data(Job& job, DataCache& cache, const ShowProgress& show_p
     validation_shards = validated.folder(data, update);
   }
   warn_of_overlap(prepared);
-  job.model.assets_dir = stage_assets(job, tokenizer.get(), separator, update);
+  job.model.assets_dir = stage_assets(job, tokenizer.get(), separator, prepared.thinks, update);
   if (lacks_files && continued != nullptr) check_same_tokenizer(job, *continued);
   update.commit();
 

@@ -56,6 +56,7 @@ struct PreparedData {
   SourceReport train_sources;
   SourceReport validation_sources;  // Empty if validation is a held-out share.
   bool from_cache = false;
+  bool thinks = false;  // All training had a switch for reasoning on, so that is the export's default.
   std::vector<std::string> warnings;
   std::vector<MixedSource> mix;
   std::shared_ptr<const TextModel> tokenizer;  // May be null.

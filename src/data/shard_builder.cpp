@@ -143,6 +143,7 @@ Pass run_pass(const std::vector<SourceFile>& files, const Job& job, const TextMo
     records += tokenized.first ? 1 : 0;
     const bool usable = tokenized.problem.empty() && !tokenized.dropped;
     if (usable) {
+      pass.built.all_think = tokenized.thinks && (pass.built.all_think || pass.usable == 0);
       pass.count(tokenized);
       pass.has_images = pass.has_images || !tokenized.images.empty();
       pass.built.has_bare_pairs = pass.built.has_bare_pairs || tokenized.is_bare_pair;

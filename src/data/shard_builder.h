@@ -22,12 +22,13 @@ struct BuiltShards {
   std::vector<std::string> readings;
   std::vector<std::string> warnings;
   bool has_bare_pairs = false;  // Some pairs were joined by model.data.pair_separator, not by a template.
+  bool all_think = false;  // Every record, held out or not, turned on the template's switch for reasoning.
   std::set<int32_t> added_tokens_used;  // In the rows that are not held out.
   size_t files_reached = 0;             // If model.data.max_records ended the reading.
   bool may_hold_out_examples = true;    // False: no chat or pair is held out.
 };
-BRAISE_JSON_FIELDS(BuiltShards, counts, held_out, readings, warnings, has_bare_pairs, added_tokens_used,
-                   files_reached, may_hold_out_examples)
+BRAISE_JSON_FIELDS(BuiltShards, counts, held_out, readings, warnings, has_bare_pairs, all_think,
+                   added_tokens_used, files_reached, may_hold_out_examples)
 
 // Gives the examples of some files in order, as for_each_example() does.
 using ReadExamples = std::function<void(const TakeExample&)>;

@@ -40,6 +40,7 @@ struct TokenizedExample {
   bool last = true;
   bool truncated = false;
   bool is_bare_pair = false;    // No template joins its prompt and its answer.
+  bool thinks = false;          // Its reasoning turned on a switch of the template.
   bool dropped = false;         // There is nothing in it to learn.
   std::string problem;          // Why it is a bad record, with its location.
   bool skipping_helps = false;  // False for a BadFile.

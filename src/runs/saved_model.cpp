@@ -5,6 +5,7 @@
 #include "base/strings.h"
 #include "base/terminal.h"
 #include "data/prepare.h"
+#include "data/vocabulary/job_tokenizer.h"
 #include "formats/adapter_folder.h"
 #include "formats/exports/outcome.h"
 #include "formats/image_settings.h"
@@ -73,11 +74,7 @@ void find_run_tokenizer(Job& job, const fs::path& run_dir) {
   const bool is_changed = !job.data.chat_template.empty() || !job.data.added_tokens.empty();
   if (job.data.tokenizer.empty() || (job.data.tokenizer == "bytes" && !is_changed)) return;
   for (const fs::path& folder : {fs::path(job.model.assets_dir), run_dir / kModelLink}) {
-    if (!has_tokenizer(folder)) continue;
-    job.data.tokenizer = folder;
-    job.data.chat_template.clear();  // That copy has these already.
-    job.data.added_tokens.clear();
-    return;
+    if (has_tokenizer(folder)) return use_exported_tokenizer(job, folder);
   }
 }
 

@@ -309,6 +309,7 @@ std::vector<LabelledTokens> TextModel::encode_chat(const Chat& chat) const {
     for (const ByteRange& answer : row.answers) cuts.insert(cuts.end(), {answer.begin, answer.end});
     LabelledTokens& tokens = rows.emplace_back(tokenizer().encode(row.text, cuts));
     tokens.learned.resize(tokens.ids.size());
+    tokens.thinks = row.thinks;
     for (size_t at = 0; at < cuts.size(); at += 2) {
       // A tokenizer's settings can keep a token from forming, as `single_word` does beside a letter.
       if (cuts[at + 1] == 0 || std::ranges::count(stop_ids(), tokens.ids[cuts[at + 1] - 1]) == 0) {
@@ -328,8 +329,14 @@ std::vector<int32_t> TextModel::encode_prompt(const Chat& chat) const {
   return tokenizer().encode(format.render({chat, format.style()}, chat.messages.size(), true).text);
 }
 
-std::map<std::string, std::string> TextModel::export_files() const {
-  return text_export_files(*this, parts_->changes, parts_->named_tokens);
+std::map<std::string, std::string> TextModel::export_files(bool thinks) const {
+  TextChanges changes = parts_->changes;
+  for (const auto& [name, format] : parts_->chat_formats) {
+    const Json switches = thinks ? format.switches_to_think() : Json::object();
+    for (const auto& [variable, value] : switches.items())
+      changes.chat_template_kwargs.emplace(variable, Json(value));
+  }
+  return text_export_files(*this, changes, parts_->named_tokens);
 }
 
 }  // namespace braise

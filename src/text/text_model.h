@@ -20,6 +20,7 @@ struct TextFiles;
 struct LabelledTokens {
   std::vector<int32_t> ids;
   std::vector<bool> learned;  // Aligned with the ids.
+  bool thinks = false;        // As in ChatRow.
 };
 
 // What a recipe changes about a tokenizer.
@@ -75,8 +76,9 @@ class TextModel {
   std::vector<int32_t> encode_prompt(const Chat& chat) const;
 
   // File name -> content, for an export that transformers loads: the tokenizer, tokenizer_config.json, the
-  // template, and a generation_config.json with stop_ids().
-  std::map<std::string, std::string> export_files() const;
+  // template, and a generation_config.json with stop_ids(). With `thinks`, the template asks for reasoning by
+  // default.
+  std::map<std::string, std::string> export_files(bool thinks = false) const;
 
  private:
   struct Parts;

@@ -20,7 +20,7 @@ void read_template(std::string_view source) {
   static const TextModel bytes("bytes");
   const ChatFormat format(jinja::Template(source, "template"), {{{"eos_token", "</s>"}}}, bytes.tokenizer(),
                           bytes.stop_ids());
-  for (const auto& [text, answers] : chat_rows(format, {chat["messages"], chat["tools"]})) {
+  for (const auto& [text, answers, thinks] : chat_rows(format, {chat["messages"], chat["tools"]})) {
     require(text.origins.size() == text.size() && find_invalid_utf8(text.bytes) == std::string::npos);
     size_t covered = 0;
     for (const ByteRange& answer : answers) {

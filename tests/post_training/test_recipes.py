@@ -113,10 +113,12 @@ def test_a_model_learns_nothing_from_itself_and_temperature_divides_both(braise,
     one_step = ["trainer.max_steps=1", "model.global_batch_size=1"]
     own = post_training(braise, "own", chats(), *objective("distill", teacher="base"), *one_step).train()
     assert (own.metrics[0]["loss"], own.metrics[0]["grad_norm"]) == pytest.approx((0, 0), abs=1e-5)
+    assert "the student's own starting weights" in own.result.stderr
     save_chat_model(tmp_path / "teacher", seed=5)
     run = post_training(
         braise, "run", chats(), *objective("distill", teacher="teacher", temperature=2), *one_step
     ).train()
+    assert "starting weights" not in run.result.stderr
     messages = chats()[0]["messages"]
     ids = torch.tensor([tokenizer.apply_chat_template(messages)["input_ids"]])
     answer = slice(-len(messages[1]["content"]) - 2, -1)

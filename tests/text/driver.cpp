@@ -63,7 +63,7 @@ Json answer(const Json& request, std::optional<TextModel>& model) {
                               request.value("added_tokens", std::vector<std::string>())};
     return describe(model.emplace(request["name"].get<std::string>(), changes));
   }
-  if (action == "export") return model.value().export_files();
+  if (action == "export") return model.value().export_files(request.value("thinks", false));
   if (action == "encode_in_threads")
     return encode_in_threads(model.value(), request["texts"], request["threads"]);
   const Chat chat{request.value("messages", Json()), request.value("tools", Json()),
@@ -72,7 +72,7 @@ Json answer(const Json& request, std::optional<TextModel>& model) {
   Json results = Json::array();
   if (action == "chat") {
     for (const LabelledTokens& row : model.value().encode_chat(chat))
-      results.push_back({{"ids", row.ids}, {"learned", row.learned}});
+      results.push_back({{"ids", row.ids}, {"learned", row.learned}, {"thinks", row.thinks}});
   } else if (action == "encode") {
     for (const std::string& text : request["texts"].get<std::vector<std::string>>())
       results.push_back(request.value("plain", false) ? model.value().encode_plain(text)

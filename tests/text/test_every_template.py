@@ -245,6 +245,24 @@ def test_reasoning_turns_on_a_switch_that_it_needs_unless_the_user_set_it(today,
     assert "Turn thinking on" in today.refuses("chat", messages=messages, variables={"thinking": False})
 
 
+def test_an_export_that_thinks_gives_the_prompt_and_the_rows_of_its_training(today, tmp_path):
+    messages = [ask(1), think_and_say(1)]
+    changed = set()
+    for path in sorted(TRL_TEMPLATES.glob("*.jinja")):
+        judge, _ = opened(today, tmp_path / path.stem, path.read_text())
+        rows = today("chat", messages=messages)
+        if not rows[0]["thinks"]:
+            continue
+        exported = today("export", thinks=True)["chat_template.jinja"]
+        ((before, _, _),) = learned_runs(judge, rows[0])
+        prompt = transformers_text(judge, messages[:1], chat_template=exported, add_generation_prompt=True)
+        assert prompt.strip() == before.strip(), path.stem
+        opened(today, tmp_path / f"{path.stem}-again", exported)
+        assert today("chat", messages=messages) == [rows[0] | {"thinks": False}], path.stem
+        changed.add(path.stem)
+    assert {"gemma4", "qwen3_5_nothink"} <= changed and "qwen3" not in changed
+
+
 def test_variables_change_the_prompt_and_become_the_exports_defaults(today, tmp_path):
     judge, _ = opened(today, tmp_path, (TRL_TEMPLATES / "qwen3.jinja").read_text())
     messages = [ask(1), say(1)]

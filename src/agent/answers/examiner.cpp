@@ -6,6 +6,7 @@
 #include "base/strings.h"
 #include "base/terminal.h"
 #include "data/vocabulary/job_tokenizer.h"
+#include "formats/model_folder.h"
 #include "rewards/estimates.h"
 #include "text/unicode.h"
 
@@ -39,6 +40,9 @@ Examiner::Examiner(Job job, std::map<std::string, std::string> environment)
   const auto read = [&] {
     if (job_.validation.share == 0 || job_.data.validation_shards.empty() || job_.data.tokenizer.empty())
       return;
+    // The model is asked as its export will be, whose template may have other defaults.
+    if (!tokenizer_ && job_.data.tokenizer != "bytes" && has_tokenizer(job_.model.assets_dir))
+      use_exported_tokenizer(job_, job_.model.assets_dir);
     if (!tokenizer_) tokenizer_ = load_tokenizer(job_);
     questions_ = recall_validation_questions(
         {job_, *tokenizer_, style_in_training(job_, *tokenizer_), reward && reward->is_by_choice()},

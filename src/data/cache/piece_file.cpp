@@ -167,11 +167,12 @@ void PieceWriter::put_labels(std::span<const int32_t> labels, std::span<const in
 void PieceWriter::add(const TokenizedExample& tokenized) {
   // This does not compile unless it names every member. The image files are in the piece's key.
   const auto& [kind, location, ids, labels, images, image_files, document_starts, record, first, last,
-               truncated, is_bare_pair, dropped, problem, skipping_helps, reading, title, warnings,
+               truncated, is_bare_pair, thinks, dropped, problem, skipping_helps, reading, title, warnings,
                split_hash] = tokenized;
   const bool has_new_reading = reading != reading_;
   uint64_t flags = 0;
-  for (const bool flag : {has_new_reading, skipping_helps, dropped, is_bare_pair, truncated, last, first})
+  for (const bool flag :
+       {thinks, has_new_reading, skipping_helps, dropped, is_bare_pair, truncated, last, first})
     flags = flags << 1 | (flag ? 1 : 0);
   put_number(flags);
   put_number(static_cast<uint64_t>(kind));
@@ -243,7 +244,7 @@ bool StoredPiece::replay(std::span<const SourceFile> files, PieceDetail detail,
     bool has_new_reading = false;
     uint64_t flags = input.number();
     for (bool* flag : {&tokenized.first, &tokenized.last, &tokenized.truncated, &tokenized.is_bare_pair,
-                       &tokenized.dropped, &tokenized.skipping_helps, &has_new_reading})
+                       &tokenized.dropped, &tokenized.skipping_helps, &has_new_reading, &tokenized.thinks})
       *flag = (std::exchange(flags, flags >> 1) & 1) != 0;
     tokenized.kind = static_cast<TokenizedExample::Kind>(input.number());
     const SourceFile& file = files[input.number()];

@@ -107,9 +107,11 @@ std::vector<LabelledTokens> encode_turns(Example& example, const TextModel& toke
   if (tokenized.is_bare_pair)
     return as_only_row(encode_bare_pair(example, tokenizer, job.data.pair_separator));
   try {
-    return tokenizer.encode_chat(
+    std::vector<LabelledTokens> rows = tokenizer.encode_chat(
         {example.images.empty() ? std::move(example.messages) : messages_with_image_parts(example),
          std::move(example.tools), std::move(example.variables), std::move(example.learned)});
+    tokenized.thinks = std::ranges::any_of(rows, &LabelledTokens::thinks);
+    return rows;
   } catch (const InputError& error) {
     throw BadRecord(error.what());
   }

@@ -18,12 +18,13 @@ int64_t ordinary_ids(const Tokenizer& tokenizer) {
 }
 
 // "" if there is none. An instruct model's tokenizer may rename the reserved tokens of its base.
-std::string first_difference(const Tokenizer& given, const Tokenizer& theirs) {
+std::string first_difference(const Tokenizer& given, const Tokenizer& theirs, std::string_view given_name,
+                             std::string_view their_name) {
   for (int32_t id = 0; id < theirs.id_limit(); ++id) {
     if (theirs.token(id) == given.token(id) || theirs.added().contains(id) || theirs.token(id).empty())
       continue;
-    return fmt::format("it has {:?} for the id {}, and their own has {:?}", given.token(id), id,
-                       theirs.token(id));
+    return fmt::format("{} has {:?} for the id {}, and {} has {:?}", given_name, given.token(id), id,
+                       their_name, theirs.token(id));
   }
   return "";
 }
@@ -75,6 +76,12 @@ std::unique_ptr<TextModel> load_tokenizer(Job& job) {
   return tokenizer;
 }
 
+void use_exported_tokenizer(Job& job, const fs::path& folder) {
+  job.data.tokenizer = folder;
+  job.data.chat_template.clear();
+  job.data.added_tokens.clear();
+}
+
 void check_tokenizer_belongs(const Job& job) {
   const std::string& weights = job.model.weights_dir;
   const std::string& named = job.data.tokenizer;
@@ -100,7 +107,8 @@ void check_tokenizer_belongs(const Job& job) {
   // One that we cannot read may be why another was named.
   const auto own = unless_refused([&] { return std::make_shared<TextModel>(weights); });
   if (!own) return;
-  if (const std::string evidence = first_difference(given.tokenizer(), (*own)->tokenizer());
+  if (const std::string evidence =
+          first_difference(given.tokenizer(), (*own)->tokenizer(), "it", "their own");
       !evidence.empty())
     refuse_it(evidence);
 }
@@ -121,8 +129,10 @@ void check_guide_reads_alike(Job job) {
     return;
   }
   const TextModel own(guide.weights_dir);
-  if (const std::string evidence = first_difference(given->tokenizer(), own.tokenizer()); !evidence.empty())
-    refuse_it("of the job's tokenizer, " + evidence);
+  if (const std::string evidence =
+          first_difference(given->tokenizer(), own.tokenizer(), "that model", "this one");
+      !evidence.empty())
+    refuse_it(evidence);
   const int64_t known = std::min(own.vocabulary_size(), guide.architecture.vocab);
   if (known < given->vocabulary_size())
     refuse_it(fmt::format("it lacks the token {:?}", given->tokenizer().token(static_cast<int32_t>(known))));

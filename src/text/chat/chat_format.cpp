@@ -177,32 +177,42 @@ std::optional<ChatFormat::Sample> ChatFormat::find_reasoning_style(bool thinks) 
   return in_content;
 }
 
+// What precedes a plain answer in a chat that has reasoning. Some write an empty thought only with the
+// switches off.
+std::optional<std::string> ChatFormat::header_beside_reasoning() const {
+  const AnswerHeader* header = header_after("user");
+  if (header == nullptr) return std::nullopt;
+  const std::optional<Sample> plain = try_sample(sample_exchange(), nullptr, false, asks_for_thought_);
+  if (!asks_for_thought_ || !plain || !plain->has(1, Part::kContent)) return header->in_history;
+  return plain->markup_before(plain->find(1, Part::kContent));
+}
+
 // They are what the reasoning adds to the template's text before a call.
 void ChatFormat::find_own_marks(const Sample& with_reasoning) {
-  const std::optional<Sample> without = try_sample(sample_call(1), sample_tools());
+  const std::optional<Sample> without = try_sample(sample_call(1), sample_tools(), false, asks_for_thought_);
   if (!without || !without->has(1, Part::kCallName) || !with_reasoning.has(1, Part::kCallName)) return;
   const std::string usual = without->markup_before(without->find(1, Part::kCallName));
   const std::string before = with_reasoning.markup_before(with_reasoning.find(1, Part::kReasoning));
   const std::string after = with_reasoning.markup_before(with_reasoning.find(1, Part::kCallName));
-  const AnswerHeader* header = header_after("user");
-  if (header == nullptr || !usual.starts_with(header->in_history) || !before.starts_with(header->in_history))
-    return;
-  const std::string call = usual.substr(header->in_history.size());
+  const std::optional<std::string> header = header_beside_reasoning();
+  if (!header || !usual.starts_with(*header) || !before.starts_with(*header)) return;
+  const std::string call = usual.substr(header->size());
   if (after.ends_with(call))
-    own_marks_ = {before.substr(header->in_history.size()), after.substr(0, after.size() - call.size())};
+    own_marks_ = {before.substr(header->size()), after.substr(0, after.size() - call.size())};
 }
 
 // They are what follows the start that all answers have.
 void ChatFormat::find_answer_marks(const Sample& with_reasoning) {
   const AnswerHeader* header = header_after("user");
-  if (header == nullptr || knows_think_tags()) return;
-  const std::string& start = std::ranges::min(header->in_prompt, header->in_history, {}, &std::string::size);
+  const std::optional<std::string> plain = header_beside_reasoning();
+  if (!plain || knows_think_tags()) return;
+  const std::string& start = std::ranges::min(header->in_prompt, *plain, {}, &std::string::size);
   const std::string before = with_reasoning.markup_before(with_reasoning.find(1, Part::kReasoning));
-  if (!before.starts_with(start) || !header->in_history.starts_with(start)) return;
+  if (!before.starts_with(start) || !plain->starts_with(start)) return;
   const ThoughtMarks thought = own_marks_.value_or(ThoughtMarks{before.substr(start.size()), thought_end_});
   answer_marks_ = {{trimmed(thought.open), kThinkOpen},
                    {trimmed(thought.close), kThinkClose},
-                   {trimmed(header->in_history.substr(start.size())), ""}};
+                   {trimmed(plain->substr(start.size())), ""}};
   // Plain words may also be the answer's own.
   std::erase_if(answer_marks_,
                 [&](const AnswerMark& mark) { return !tokenizer_.find_spelling(mark.written, 0); });
@@ -210,17 +220,23 @@ void ChatFormat::find_answer_marks(const Sample& with_reasoning) {
 
 // Returns what stands between an answer's reasoning and its text.
 std::string ChatFormat::learn_about_reasoning() {
-  std::optional<Sample> sample = find_reasoning_style(false);
-  if (!sample) {
-    sample = find_reasoning_style(true);
-    must_switch_ = sample.has_value();
-  }
   const auto before_question = [&](bool thinks) {
     const std::optional<Sample> prompt =
         try_sample(Json::array({sample_exchange()[0]}), nullptr, true, thinks);
     return prompt ? prompt->text.bytes.substr(0, prompt->find(0, Part::kContent)) : "";
   };
-  asks_for_thought_ = before_question(true) != before_question(false);
+  const auto closes = [&](bool thinks) {
+    const Json question = Json::array({sample_exchange()[0]});
+    return closes_thought(try_sample(question, nullptr, true, thinks).value_or(Sample()).text.bytes);
+  };
+  asks_for_thought_ = before_question(true) != before_question(false) || (closes(false) && !closes(true));
+  // A template may write reasoning otherwise with its switches on, so the sample is rendered as chats will
+  // be.
+  std::optional<Sample> sample = find_reasoning_style(asks_for_thought_);
+  if (!sample && !asks_for_thought_) {
+    sample = find_reasoning_style(true);
+    must_switch_ = sample.has_value();
+  }
   if (sample && sample->has(1, Part::kContent)) {
     thought_end_ = sample->markup_before(sample->find(1, Part::kContent));
     find_answer_marks(*sample);
@@ -228,12 +244,16 @@ std::string ChatFormat::learn_about_reasoning() {
   }
   if (sample) find_own_marks(*sample);
   if (sample && own_marks_) find_answer_marks(*sample);
-  const auto closes = [&](bool thinks) {
-    const Json question = Json::array({sample_exchange()[0]});
-    return closes_thought(try_sample(question, nullptr, true, thinks).value_or(Sample()).text.bytes);
-  };
   must_switch_ = must_switch_ || (closes(false) && !closes(true));
   return "";
+}
+
+Json ChatFormat::switches_to_think() const {
+  Json read = Json::object();
+  for (const auto& [name, value] : thinking_switches().items()) {
+    if (template_.mentions(name)) read[name] = value;
+  }
+  return read;
 }
 
 bool ChatFormat::adds_empty_thought(std::string_view prompt) const {

@@ -64,9 +64,11 @@ class ChatFormat {
   bool knows_think_tags() const { return template_.source().find("think>") != std::string::npos; }
   // Whether an answer's reasoning has a place only with the switches on.
   bool must_switch_to_think() const { return must_switch_; }
-  // Whether the switches change what comes before the question, so that reasoning without them teaches the
-  // model to think when it is not asked to.
+  // Whether the switches change what comes before the question, or keep the prompt from closing the thought.
+  // Reasoning without them would teach the model to think when it is not asked to.
   bool asks_for_thought() const { return asks_for_thought_; }
+  // Those of the switches that the template reads, each with the value that turns it on.
+  Json switches_to_think() const;
   // Whether a prompt ends with an empty thought in marks of the template's own, which a plain answer in the
   // history lacks.
   bool adds_empty_thought(std::string_view prompt) const;
@@ -85,6 +87,7 @@ class ChatFormat {
   void find_content_style();
   bool find_call_style();
   std::optional<Sample> find_reasoning_style(bool thinks);
+  std::optional<std::string> header_beside_reasoning() const;
   void find_own_marks(const Sample& with_reasoning);
   void find_answer_marks(const Sample& with_reasoning);
   std::string learn_about_reasoning();

@@ -122,6 +122,8 @@ class ChatLabeller {
     return rows;
   }
 
+  bool thinks() const { return thinks_; }
+
  private:
   Indexed render(size_t count, bool prompt) const {
     return {format_.render(input_, count, prompt, thinks_), input_.origin_count()};
@@ -368,7 +370,10 @@ class ChatLabeller {
 }  // namespace
 
 std::vector<ChatRow> chat_rows(const ChatFormat& format, const Chat& chat) {
-  return ChatLabeller(format, chat).rows();
+  ChatLabeller labeller(format, chat);
+  std::vector<ChatRow> rows = labeller.rows();
+  for (ChatRow& row : rows) row.thinks = labeller.thinks();
+  return rows;
 }
 
 }  // namespace braise

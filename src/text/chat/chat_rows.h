@@ -13,6 +13,7 @@ namespace braise {
 struct ChatRow {
   MarkedText text;
   std::vector<ByteRange> answers;  // What is learned, in order.
+  bool thinks = false;             // The chat's reasoning turned the template's switches on.
 };
 
 // The template's rendering of the whole chat, if that keeps to the rules. Otherwise each answer follows the
