@@ -42,7 +42,10 @@ std::vector<Option> with_answer_options(std::vector<Option> own, const AnswerSet
       {"--max-new-tokens", "N",
        fmt::format("Stop after this many tokens (default {})", usual.max_new_tokens)},
       {"--temperature", "T",
-       fmt::format("0 always takes the likeliest token (default {:g})", usual.temperature)},
+       fmt::format("0 always takes the likeliest token (default {})",
+                   usual.temperature == 0
+                       ? "0"
+                       : fmt::format("for an answer: the model's own; else {:g}", usual.temperature))},
       {"--top-k", "K", "Draw from the K likeliest tokens (default 0: all)"},
       {"--top-p", "P", "Draw from the likeliest tokens that add up to P (default 1)"},
       {"--seed", "N", "The same seed gives the same text (default 0)"},

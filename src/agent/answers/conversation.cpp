@@ -5,9 +5,11 @@
 
 #include "base/strings.h"
 #include "data/plain_text.h"
+#include "data/readers/names.h"
 #include "data/vocabulary/job_tokenizer.h"
 #include "formats/tokens/token_shards.h"
 #include "image/image.h"
+#include "text/chat/chat_input.h"
 
 namespace braise {
 namespace {
@@ -59,6 +61,17 @@ Question question_of(const std::string& text, const std::vector<std::string>& im
   return question;
 }
 
+std::string_view without_empty_thought(std::string_view text, bool is_whole) {
+  const auto after = [](std::string_view rest, size_t bytes) {
+    return rest.substr(std::min(rest.size(), rest.find_first_not_of(kWhitespace, bytes)));
+  };
+  std::string_view rest = after(text, 0);
+  if (!is_whole && kThinkOpen.starts_with(rest)) return "";
+  if (rest.starts_with(kThinkOpen)) rest = after(rest, kThinkOpen.size());
+  if (rest.starts_with(kThinkClose)) return after(rest, kThinkClose.size());
+  return !is_whole && kThinkClose.starts_with(rest) ? "" : text;
+}
+
 Conversation::Conversation(const Respondent& model, const AnswerSettings& settings)
     : model_(model),
       settings_(settings),
@@ -82,6 +95,7 @@ Answer Conversation::ask(const Question& question, const std::function<void(cons
 
   Answer answer;
   AnswerDecoder decoder(*model_.tokenizer, question.encoded);
+  size_t shown = 0;
   on_event_ = [&](const Json& event) {
     std::string text;
     if (event["event"] == "token") text = decoder.add(answer.ids.emplace_back(event.at("id")));
@@ -90,7 +104,8 @@ Answer Conversation::ask(const Question& question, const std::function<void(cons
       text = decoder.finish();
     }
     answer.text += text;
-    if (!text.empty()) on_text(text);
+    const std::string_view visible = without_empty_thought(answer.text, !answer.reason.empty());
+    if (visible.size() > shown) on_text(std::string(visible.substr(std::exchange(shown, visible.size()))));
   };
   while (answer.reason.empty()) engine_.watch(std::chrono::milliseconds(20));
   on_event_ = nullptr;

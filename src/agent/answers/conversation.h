@@ -21,12 +21,16 @@ struct Respondent {
 Question question_of(const std::string& text, const std::vector<std::string>& image_paths,
                      const Respondent& model, const Json& earlier_turns = Json::array());
 
+// A model that has learned plain answers may first close a thought with nothing in it, which a reader need
+// not see. Of a text that may go on, this is "" until it is clear whether it starts so.
+std::string_view without_empty_thought(std::string_view text, bool is_whole);
+
 // The engine stays loaded from one question to the next.
 class Conversation {
  public:
   Conversation(const Respondent& model, const AnswerSettings& settings);
 
-  // `on_text` gets the text in whole characters.
+  // `on_text` gets the text in whole characters, without an empty thought.
   Answer ask(const Question& question, const std::function<void(const std::string&)>& on_text);
 
   // Between two questions: watches the engine and signals for a moment.

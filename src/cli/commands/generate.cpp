@@ -9,6 +9,7 @@
 #include "base/strings.h"
 #include "base/terminal.h"
 #include "cli/answer_options.h"
+#include "text/text_files.h"
 #include "text/unicode.h"
 
 namespace braise {
@@ -71,7 +72,8 @@ void answer_all(const Invocation& invocation, const SavedModel& saved, const Res
           const std::string sample = samples > 1 ? fmt::format(" sample {}", printed % samples + 1) : "";
           clear_status();
           const std::string asked = record.empty() ? "" : ": " + gist_of(questions[printed / samples]);
-          print_result(fmt::format("---{}{}{}\n{}\n", record, sample, asked, answers[printed].text));
+          print_result(fmt::format("---{}{}{}\n{}\n", record, sample, asked,
+                                   without_empty_thought(answers[printed].text, /*is_whole=*/true)));
         }
       });
   run_answering(model, answering);
@@ -139,8 +141,32 @@ void chat(const Invocation& invocation, const Respondent& model, const AnswerSet
   std::fputs("\n", stderr);
 }
 
+// An answer is drawn as in transformers: by the model's generation_config.json, which is greedy unless it
+// says otherwise. Plain text would then repeat itself, and some options make sense only with sampling.
+AnswerSettings usual_settings(const Invocation& invocation, const Respondent& model) {
+  const auto is_given = [&](const char* name) { return invocation.has(name); };
+  if ((!model.style.chat && model.style.separator.empty()) || is_given("--temperature")) return {};
+  const Json& config = model.tokenizer->files().generation_config;
+  if (config.value("do_sample", Json()) != true) {
+    const bool samples =
+        std::ranges::any_of(std::array{"--samples", "--seed", "--top-k", "--top-p"}, is_given);
+    return samples ? AnswerSettings() : AnswerSettings{.temperature = 0};
+  }
+  const auto setting = [&](const char* name, double usual, double most) {
+    const Json value = config.value(name, Json(usual));
+    if (value.is_null()) return usual;
+    if (!value.is_number() || value < 0 || value > most)
+      refuse("the model's generation_config.json has {} for {}; mend it, or give --temperature",
+             json_text(value), name);
+    return value.get<double>();
+  };
+  return {.temperature = setting("temperature", 1, INT32_MAX),
+          .top_k = static_cast<int64_t>(setting("top_k", 50, INT32_MAX)),
+          .top_p = setting("top_p", 1, 1)};
+}
+
 int generate(const Invocation& invocation) {
-  const AnswerSettings settings = answer_settings(invocation, {});
+  answer_settings(invocation, {});  // A wrong option should not wait for a download.
   const bool has_data = invocation.has("--data");
   for (const char* name : {"--prompt", "--image"}) {
     if (has_data && invocation.has(name)) refuse("--data gives the prompts, so it cannot go with {}", name);
@@ -152,6 +178,7 @@ int generate(const Invocation& invocation) {
   const SavedModel saved = model_of(invocation);
   say_if_quantized(saved);
   const Respondent model = respondent_of(saved, invocation);
+  const AnswerSettings settings = answer_settings(invocation, usual_settings(invocation, model));
   const bool as_json = invocation.has("--json");
   if (has_data) {
     answer_all(invocation, saved, model, questions_of(invocation, model, /*with_choices=*/false), settings);
