@@ -7,7 +7,7 @@ import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file, save_file
-from support.models import load, save_tiny_llama
+from support.models import load, load_as_its_card_says, save_tiny_llama
 from support.parity import logits
 from support.programs import write_json_lines
 from support.ranks import Layout
@@ -92,6 +92,9 @@ def test_lora_trains_new_rows_and_peft_loads_them(braise, tmp_path, tied, words)
         )
         < 1e-5
     )
+    by_card = load_as_its_card_says(run.folder / "adapter")
+    assert relative_error(by_card(prompt).logits[0], expected) < 1e-5
+    assert by_card.generation_config.eos_token_id == merged.generation_config.eos_token_id
     assert relative_error(run.logits(prompt[0].tolist()), expected) < 1e-5
     losses = [
         braise.json("eval", run.folder / part, "--data", "chats.jsonl")["loss"]

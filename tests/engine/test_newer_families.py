@@ -4,7 +4,7 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
-from support.models import load
+from support.models import load, load_as_its_card_says
 from support.newer_families import NEWER, WRAPPED, as_loaded, save_newer
 from support.parity import PROMPT, assert_parity, assert_trains_as, logits
 from support.ranks import Layout
@@ -110,7 +110,7 @@ def test_lora_matches_peft(braise, tmp_path, variant):
     run = tuning(braise, "run", base, rows, *adapting(adapter), NO_DROPOUT, "trainer.max_steps=4").train()
     assert_trains_as(run, PeftModel.from_pretrained(load(base), adapter, is_trainable=True), rows, as_loaded)
     ours = run.logits(PROMPT)
-    assert relative_error(ours, logits(PeftModel.from_pretrained(load(base), run.folder / "adapter"))) < 1e-5
+    assert relative_error(ours, logits(load_as_its_card_says(run.folder / "adapter"))) < 1e-5
     assert relative_error(ours, logits(load(run.folder / "model"))) < 1e-5
 
 

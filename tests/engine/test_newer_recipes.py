@@ -4,13 +4,12 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from support.families import save_variant
-from support.models import load
+from support.models import load, load_as_its_card_says
 from support.newer_families import NEWER, as_loaded, save_newer
 from support.parity import PROMPT, assert_trains_as, logits
 from support.ranks import Layout
 from support.reference import assert_close_tensors, assert_same_bits, mean_loss, relative_error
 from support.runs import FP8, Run, tokenized_rows, tuning
-from transformers import AutoConfig, AutoModelForCausalLM
 
 full = pytest.mark.full
 THREE_STEPS = "trainer.max_steps=3"
@@ -38,10 +37,7 @@ def test_a_stretched_context_is_stretched_further_and_its_adapter_says_so(braise
     assert "warning" not in run.result.stderr
     merged, adapter = load(run.folder / "model"), run.folder / "adapter"
     assert (merged.config.rope_parameters["factor"], merged.config.max_position_embeddings) == (8, 136)
-    stretched = AutoModelForCausalLM.from_pretrained(
-        base, config=AutoConfig.from_pretrained(adapter / "base_config.json")
-    )
-    assert relative_error(logits(PeftModel.from_pretrained(stretched, adapter)), logits(merged)) < 1e-5
+    assert relative_error(logits(load_as_its_card_says(adapter)), logits(merged)) < 1e-5
     braise("export", adapter.resolve(), "--output", "again", "--dtype", "fp32")
     assert relative_error(logits(load(tmp_path / "again")), logits(merged)) < 1e-5
 

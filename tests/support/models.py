@@ -77,6 +77,12 @@ def load(folder, **options):
     return model
 
 
+def load_as_its_card_says(adapter):
+    scope = {}
+    exec((adapter / "README.md").read_text().split("```python\n")[1].split("```")[0], scope)
+    return scope["load"](str(adapter)).eval()
+
+
 def save_adapter(folder, base, targets=ALL_TARGETS, **settings):
     """B starts random too, so that A has a gradient in the first step."""
     torch.manual_seed(1)

@@ -9,7 +9,7 @@ from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from peft import LoraConfig, PeftModel, get_peft_model
 from PIL import Image
 from safetensors.torch import load_file
-from support.models import ALL_TARGETS
+from support.models import ALL_TARGETS, load_as_its_card_says
 from support.programs import Braise, write_json_lines
 from support.ranks import Layout, case
 from support.reference import (
@@ -160,7 +160,7 @@ def test_lora_and_both_exports_match_peft(lessons):
     model = PeftModel.from_pretrained(load_mllama(lessons.base), lessons.adapter, is_trainable=True)
     assert_matches(run, train_reference(model, in_steps(lessons.rows)))
     ours = lessons.own_logits(run)
-    adapted = PeftModel.from_pretrained(load_mllama(lessons.base), run.folder / "adapter")
+    adapted = load_as_its_card_says(run.folder / "adapter")
     assert relative_error(ours, lessons.all_logits(adapted)) < 1e-5
     assert relative_error(ours, lessons.all_logits(load_mllama(run.folder / "model"))) < 1e-5
 

@@ -151,6 +151,29 @@ std::string figures_table(const Job& job, const Outcome& outcome) {
   return table;
 }
 
+// By itself peft takes the base's class, config and stop tokens, and each may be wrong for an adapter.
+std::string loading_code(const Job& job) {
+  const Architecture& model = job.model.architecture;
+  std::string code = fmt::format(
+      "import peft\nimport transformers\n\n\ndef load(adapter):\n"
+      "    name = peft.PeftConfig.from_pretrained(adapter).base_model_name_or_path\n");
+  const bool has_own_config = changes_rotation(job.model);
+  if (has_own_config)
+    code += fmt::format("    config = transformers.AutoConfig.from_pretrained(f\"{{adapter}}/{}\")\n",
+                        kBaseConfig);
+  code += fmt::format("    base = transformers.AutoModelFor{}.from_pretrained(name{})\n",
+                      model.vision || !model.wrapper.empty() ? "ImageTextToText" : "CausalLM",
+                      has_own_config ? ", config=config" : "");
+  if (model.vocab != stored_architecture(job.model).vocab)
+    code += fmt::format("    base.resize_token_embeddings({})\n", model.vocab);
+  if (!job.model.assets_dir.empty())
+    code += "    base.generation_config = transformers.GenerationConfig.from_pretrained(adapter)\n";
+  return fmt::format(
+      "\n## Loading\n\nUse this folder's tokenizer, and:\n\n```python\n{}    return "
+      "peft.PeftModel.from_pretrained(base, adapter)\n```\n",
+      code);
+}
+
 }  // namespace
 
 std::string model_card(const Job& job, const std::optional<Outcome>& outcome, bool is_adapter) {
@@ -169,11 +192,7 @@ std::string model_card(const Job& job, const std::optional<Outcome>& outcome, bo
                       outcome ? "trained" : "converted", has_base ? code_span(base) : "random weights",
                       ancestor.empty() ? "" : ", which comes from " + code_span(ancestor),
                       has_base ? " That model's licence applies." : "");
-  if (is_adapter && !model.architecture.wrapper.empty())
-    card += "Load the base with `AutoModelForImageTextToText`.\n";
-  if (is_adapter && changes_rotation(model))
-    card +=
-        fmt::format("The base needs `{}` as its config, which has other rotary positions.\n", kBaseConfig);
+  if (is_adapter) card += loading_code(job);
   return outcome ? card + training_table(job, *outcome) + figures_table(job, *outcome) : card;
 }
 
