@@ -187,15 +187,19 @@ bool has_tokenizer(const fs::path& folder) {
                              fs::exists(folder / "tokenizer.model", unreadable));
 }
 
-void refuse_run_folder(const fs::path& folder, const char* wanted_file, const char* link) {
+fs::path folder_meant_by(const std::string& name, const fs::path& results_dir) {
+  std::error_code absent;
+  const bool may_be_run = name.find('/') == std::string::npos && !fs::exists(name, absent);
+  return may_be_run ? (results_dir / name).lexically_normal() : fs::path(name);
+}
+
+void refuse_run_folder(const fs::path& folder, const char* wanted_file, const char* link,
+                       std::string_view for_an_adapter) {
   std::error_code absent;
   if (fs::exists(folder / wanted_file, absent)) return;
   if (fs::exists(folder / "adapter_config.json", absent)) {
-    refuse(
-        "it is an adapter. Name the merged model, which a run keeps in its `{}`; or name the base, and give "
-        "the "
-        "adapter as model.peft.initial_adapter",
-        kModelLink);
+    refuse("it is an adapter. Name the merged model, which a run keeps in its `{}`{}", kModelLink,
+           for_an_adapter);
   }
   if (!fs::exists(folder / kJobFile, absent)) return;
   refuse("it is a run's folder; name {}", (folder / link).string());

@@ -39,6 +39,11 @@ std::string weights_behind_link(const std::string& folder, const std::string& wa
 bool has_tokenizer(const fs::path& folder);
 
 // Refuses a run's folder that was named where one with `wanted_file` is needed, and points to its `link`.
-void refuse_run_folder(const fs::path& folder, const char* wanted_file, const char* link);
+// `for_an_adapter` ends the advice if the folder is an adapter's.
+void refuse_run_folder(const fs::path& folder, const char* wanted_file, const char* link,
+                       std::string_view for_an_adapter = "");
+
+// `eval` and `export` take a run's name, so people try one in recipes. This is the folder that it may mean.
+fs::path folder_meant_by(const std::string& name, const fs::path& results_dir);
 
 }  // namespace braise

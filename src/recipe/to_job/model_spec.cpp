@@ -294,12 +294,8 @@ std::optional<Architecture> read_base(Settings& settings, const ModelSource& sou
   } else {
     const std::string name = expand_home(job.model.source);
     const auto fetch = [&] {
-      // `eval` and `export` take a run's name, so people try one here.
-      std::error_code absent;
-      const bool may_be_run = name.find('/') == std::string::npos && !fs::exists(name, absent);
-      refuse_run_folder(may_be_run ? (fs::path(settings.text("base_results_dir")) / name).lexically_normal()
-                                   : fs::path(name),
-                        "config.json", kModelLink);
+      refuse_run_folder(folder_meant_by(name, settings.text("base_results_dir")), "config.json", kModelLink,
+                        "; or name the base, and give the adapter as model.peft.initial_adapter");
       folder = source.model_folder(name, access_token(settings), false);
       job.model.config = read_json(folder / "config.json");
       base = architecture_from_config(job.model.config, (folder / "config.json").string());

@@ -46,8 +46,8 @@ void reject_keys_of_others(Settings& settings) {
     const std::vector<std::string> names = split(readers, ' ');
     if (settings.has(key_of(name)) && !settings.is_wrong(kNameKey) &&
         std::ranges::count(names, settings.text(kNameKey)) == 0)
-      settings.reject(key_of(name), "is for {}, and {} is {}; set it to null", fmt::join(names, ", "),
-                      kNameKey, settings.text(kNameKey));
+      settings.reject(key_of(name), "is for {}, and {} is {}; set it to null, or change the objective",
+                      fmt::join(names, ", "), kNameKey, settings.text(kNameKey));
   }
 }
 
@@ -138,7 +138,7 @@ void read_guide(Settings& settings, const ModelSource& source, Job& job) {
   Architecture& model = guide.model.architecture;
   const std::string name = expand_home(guide.model.source);
   const auto fetch = [&] {
-    refuse_run_folder(name, "config.json", kModelLink);
+    refuse_run_folder(folder_meant_by(name, settings.text("base_results_dir")), "config.json", kModelLink);
     const fs::path file = fs::path(source.model_folder(name, access_token(settings), false)) / "config.json";
     guide.model.config = read_json(file);
     model = architecture_from_config(guide.model.config, file.string());
