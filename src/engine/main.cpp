@@ -51,6 +51,14 @@ class Inference {
                   {"rows", result.rows},
                   {"precision", job_.compute.precision}};
     if (!result.loss_by_source.is_null()) event["loss_by_source"] = result.loss_by_source;
+    if (job_.objective.rows() == RowKind::kPair) {
+      // SimPO's accuracy needs no reference, so it compares any two models.
+      Job ranking = job_;
+      ranking.objective = {.name = ObjectiveKind::kSimpo, .beta = 1};
+      const Evaluation ranked =
+          evaluate(*model, *make_objective({ranking, hardware_.target()}), *shards, ranking);
+      event.update({{"pairs", ranked.rows}, {"chosen_likelier", ranked.metrics.at("accuracy")}});
+    }
     emit("eval", event);
   }
 

@@ -3,11 +3,13 @@
 import csv
 import json
 import math
+from itertools import batched
 
 import pytest
+import torch
 from support.chats import give_tokenizer
 from support.families import save_variant
-from support.models import save_adapter
+from support.models import load, save_adapter
 from support.post_training import objective, pairs, post_training, turn, with_held_out
 from support.programs import write_json_lines
 
@@ -229,6 +231,32 @@ def test_a_run_reports_what_it_gained(braise, method):
     assert braise.json("eval", run.folder)["loss"] == pytest.approx(chosen, rel=1e-5)
 
 
+def test_eval_ranks_the_sides_of_pairs_as_transformers_does(braise, tokenizer):
+    records = pairs(12, seed=1)
+    run = post_training(
+        braise, "run", pairs(), *objective("dpo"), with_held_out(braise, records), "trainer.max_steps=4"
+    ).train()
+
+    def likelier(model):
+        def loss(side):
+            labels = torch.tensor([side["labels"]])
+            return model(torch.tensor([side["input_ids"]]), labels=labels).loss.item()
+
+        shown = preview(braise, records, "--limit", 12)
+        return sum(loss(chosen) < loss(rejected) for chosen, rejected in batched(shown, 2)) / len(records)
+
+    trained, untuned = likelier(load(run.folder / "model")), likelier(load(braise.folder / "base"))
+    assert trained != untuned
+    for words, expected in [
+        ((run.folder,), trained),
+        ((run.folder, "--data", "held-out.jsonl"), trained),
+        (("base", "--data", "held-out.jsonl", "--precision", "fp32"), untuned),
+    ]:
+        found = braise.json("eval", *words)
+        assert (found["pairs"], found["chosen_likelier"]) == (12, pytest.approx(expected))
+    assert "of 12 pairs" in braise("eval", run.folder).stdout
+
+
 def test_dpo_goes_on_from_a_fine_tuning_run(braise):
     write_json_lines(braise.folder / "pairs.jsonl", pairs(8))
     data = ["model.data.train_dir=pairs.jsonl", "trainer.max_steps=1"]
@@ -237,6 +265,10 @@ def test_dpo_goes_on_from_a_fine_tuning_run(braise):
     assert "name results/lora/model" in braise.refuses(*dpo, "model.hf_model_name_or_path=lora")
     assert "initial_adapter" in braise.refuses(*dpo, "model.hf_model_name_or_path=results/lora/adapter")
     dpo.append("model.hf_model_name_or_path=results/lora/model")
+    # An initial adapter would go on the model in training.
+    said = braise.refuses(*dpo, "model.objective.reference=results/lora/adapter")
+    assert "merged model" in said and "initial_adapter" not in said
+    assert "name results/lora/model" in braise.refuses(*dpo, "model.objective.reference=lora")
     assert "did you mean pairs.jsonl?" in braise.refuses(*dpo, "model.data.train_dir=pair.jsonl")
     assert "not by a dry run" in braise(*dpo, "cluster=slurm", "--dry-run").stderr
 

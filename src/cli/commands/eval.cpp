@@ -28,8 +28,8 @@ void check_run_has_validation(const SavedModel& model, const fs::path& scratch) 
       display_path(model.folder));
 }
 
-// Leaves the rows to score in job.data.validation_shards.
-void prepare_rows(SavedModel& model, const Invocation& invocation, const fs::path& scratch) {
+// Leaves the rows to score in job.data.validation_shards. True if those are the chosen sides of pairs.
+bool prepare_rows(SavedModel& model, const Invocation& invocation, const fs::path& scratch) {
   DataSpec& data = model.job.data;
   const bool as_trained =
       std::ranges::none_of(std::array{"--data", "--columns", "--row-length", "--no-packing", "--tokenizer",
@@ -39,7 +39,7 @@ void prepare_rows(SavedModel& model, const Invocation& invocation, const fs::pat
   if (is_held_out && model.job.objective.grpo)
     refuse("{} held out prompts, which have no loss; add --reward, or name other data with --data PATH",
            display_path(model.folder));
-  if (as_trained && !model.job.objective.grpo && fs::exists(data.validation_shards)) return;
+  if (as_trained && !model.job.objective.grpo && fs::exists(data.validation_shards)) return false;
   if (!is_held_out) model.job.objective = {};
 
   if (invocation.has("--data")) {
@@ -77,17 +77,19 @@ void prepare_rows(SavedModel& model, const Invocation& invocation, const fs::pat
            display_path(model.folder));
   }
   for (const std::string& line : describe(prepared)) print_message(line);
+  bool has_pairs = false;
   for (const std::string& warning : prepared.warnings) {
     // Advice for training, which would mislead here.
     if (warning.find(kOnlyChosenIsLearned) == std::string::npos) {
       print_warning(warning);
     } else {
-      print_message("The loss is that of the chosen answers.");
+      has_pairs = true;
     }
   }
+  return has_pairs;
 }
 
-Json measure_loss(const Job& job, std::string& text) {
+Json run_evaluation(const Job& job) {
   Json result;
   const auto on_event = [&](const Json& event) {
     if (event["event"] == "eval") result = event;
@@ -96,11 +98,39 @@ Json measure_loss(const Job& job, std::string& text) {
   run_engine_on(job, {.arguments = {"eval"}, .on_event = on_event});
   if (result.is_null()) fail("the engine ended without a result");
   result.erase("event");
-  const double loss = result["loss"].is_number() ? result["loss"].get<double>() : std::nan("");
-  text += fmt::format("loss {:.4f}  perplexity {:.2f}  over {} labelled tokens in {}, in {}\n", loss,
-                      std::exp(loss), format_count(result.at("labelled_tokens")),
-                      count_of(result.at("rows"), "row"), result.at("precision").get<std::string>());
   return result;
+}
+
+// Reads the job's validation data again, with both sides. The loss stands even if that fails.
+Json compare_sides(Job job, const fs::path& scratch) {
+  job.objective = {.name = ObjectiveKind::kSimpo, .beta = 1};
+  job.guide.reset();
+  job.data.packing = false;
+  Json found = Json::object();
+  const std::string obstacle = refusal_of([&] {
+    if (job.model.architecture.vision) refuse("the model has a vision tower");
+    if (!job.data.truncate)
+      choose_rows_from_data(job, {.fits_rows = true, .longest_row = job.model.architecture.max_positions},
+                            show_status);
+    prepare_data(job, scratch, show_status);
+    const Json result = run_evaluation(job);
+    found = {{"pairs", result.at("pairs")}, {"chosen_likelier", result.at("chosen_likelier")}};
+  });
+  if (!obstacle.empty()) print_warning("the sides of the pairs are not compared, since " + obstacle);
+  return found;
+}
+
+std::string describe_loss(const Json& result) {
+  const double loss = result["loss"].is_number() ? result["loss"].get<double>() : std::nan("");
+  std::string text =
+      fmt::format("loss {:.4f}  perplexity {:.2f}  over {} labelled tokens in {}, in {}\n", loss,
+                  std::exp(loss), format_count(result.at("labelled_tokens")),
+                  count_of(result.at("rows"), "row"), result.at("precision").get<std::string>());
+  if (result.contains("pairs")) {
+    text += fmt::format("the chosen answer is the likelier, per token, in {:.4f} of {}\n",
+                        result["chosen_likelier"].get<double>(), count_of(result["pairs"], "pair"));
+  }
+  return text;
 }
 
 int evaluate(const Invocation& invocation) {
@@ -124,12 +154,18 @@ int evaluate(const Invocation& invocation) {
   const bool has_only_prompts =
       model.job.objective.grpo && (invocation.has("--data") || !model.job.data.validation.empty());
   // A file that can be answered need not have anything to learn from.
-  const std::string obstacle = refusal_of([&] { prepare_rows(model, invocation, scratch.path()); });
+  bool has_chosen_sides = false;
+  const std::string obstacle =
+      refusal_of([&] { has_chosen_sides = prepare_rows(model, invocation, scratch.path()); });
   if (!scores && !obstacle.empty())
     refuse("{}{}", obstacle,
            has_only_prompts ? "\nPrompts have no loss; to score the model's answers, add --reward" : "");
-  std::string text;
-  Json result = obstacle.empty() ? measure_loss(model.job, text) : Json::object();
+  Json result = obstacle.empty() ? run_evaluation(model.job) : Json::object();
+  // Other records would be held out of pairs than were of their chosen sides.
+  if (has_chosen_sides && !model.job.data.validation.empty())
+    result.update(compare_sides(model.job, scratch.path()));
+  if (has_chosen_sides || result.contains("pairs")) print_message("The loss is that of the chosen answers.");
+  const std::string text = obstacle.empty() ? describe_loss(result) : "";
   result["weights"] = model.weights.string();
   result.update(accuracy.fields);
   invocation.print(result, text + accuracy.text);
