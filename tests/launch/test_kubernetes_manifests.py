@@ -161,7 +161,7 @@ def test_results_go_to_the_claim_and_other_paths_are_reported(braise):
     outside = [data[0], "model.data.train_dir=/database", "exp_manager.exp_dir=/data/../run"]
     warnings = braise(*run_words(braise, CLAIM, *outside)).stderr
     assert re.search(r"exp_manager.exp_dir is /data/../run.*IS LOST", warnings)
-    assert re.search(r"train_dir is /database.*image must hold", warnings)
+    assert re.search(r"train_dir needs /database.*image must hold", warnings)
 
 
 @pytest.mark.parametrize(

@@ -148,6 +148,8 @@ class Plan {
 
   std::string text() const {
     std::string text = arithmetic_text() + "\nMemory of the fullest rank\n" + memory_table(predicted_.memory);
+    if (predicted_.memory.activations == 0)
+      text += "  That peak is between passes, as when the weights load.\n";
     text += fmt::format("  It {} the {} that a rank has.\n", fits() ? "fits in" : "DOES NOT FIT in",
                         gigabytes(machine_.memory_bytes));
     if (host_bytes() > 0)

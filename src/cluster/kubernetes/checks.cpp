@@ -41,7 +41,7 @@ void check_paths(Submission& submission, const KubernetesSettings& settings,
                           "there IS LOST when they end. Put it under a mountPath of "
                           "cluster.persistent_volume_claims",
                           named.key, named.path)
-            : fmt::format("{} is {}, which is on none of the pods' volumes, so the image must hold it",
+            : fmt::format("{} needs {}, which is on none of the pods' volumes, so the image must hold it",
                           named.key, named.path));
   }
 }

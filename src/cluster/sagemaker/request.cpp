@@ -405,8 +405,8 @@ class RequestBuilder {
   void check_input(const NamedPath& named) {
     if (!lies_under(named.path, opt_ml::kChannels)) {
       if (lies_under(named.path, "/opt/ml")) return;
-      warnings_.push_back(
-          fmt::format("{} is {}, which is in no channel, so the image must hold it", named.key, named.path));
+      warnings_.push_back(fmt::format("{} needs {}, which is in no channel, so the image must hold it",
+                                      named.key, named.path));
       return;
     }
     for (const Json& channel : request_["InputDataConfig"]) {
