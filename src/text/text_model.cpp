@@ -18,7 +18,7 @@ namespace braise {
 namespace {
 
 // Part of every fingerprint. Raise it when the same files come to give other ids or labels.
-constexpr std::string_view kEncodingVersion = "2";
+constexpr std::string_view kEncodingVersion = "3";
 
 // Templates see a fixed day, so that a run resumed tomorrow, or prepared on two nodes, has the same tokens.
 // This is the day that Llama 3's templates fall back to without a clock.
