@@ -46,6 +46,7 @@ MIXTRAL: dict[str, Any] = {
 }
 # Of transformers' others, two need a GPU, and batched_mm copies the weights for each token: 8 GB here.
 EXPERTS_IMPLEMENTATIONS = ["eager", "grouped_mm"]
+LOSS_TOLERANCE = {"fp32": 1e-4, "bf16": 1e-3}
 ROWS, WIDTH = 2, 512
 RANK, ALPHA = 32, 16
 OPTIMIZER: dict[str, Any] = {"lr": 1e-4, "betas": [0.9, 0.95], "weight_decay": 0.01}
@@ -104,11 +105,13 @@ def our_result(trainer: Trainer, tokens: int = ROWS * WIDTH) -> Training:
     return summarize(trainer, start_event(trainer), tokens)
 
 
-def peer_result(trainer: Trainer, ours: Training, equal_losses: int | None = None) -> Training:
+def peer_result(
+    trainer: Trainer, ours: Training, equal_losses: int | None = None, precision: str = "fp32"
+) -> Training:
     """Stops unless the peer did the same work, with the same first `equal_losses` losses: by default, all."""
     theirs = summarize(trainer, read_lines(trainer.metrics)[0], ours.step_tokens)
     pairs = list(zip(ours.losses, theirs.losses, strict=True))[:equal_losses]
-    same_losses = all(abs(mine - other) <= 1e-4 * other for mine, other in pairs)
+    same_losses = all(abs(mine - other) <= LOSS_TOLERANCE[precision] * other for mine, other in pairs)
     same_work = (ours.threads, ours.trainable_parameters) == (theirs.threads, theirs.trainable_parameters)
     if not (same_losses and same_work):
         sys.exit(f"the two sides did not do the same work:\n{ours}\n{theirs}")
@@ -194,7 +197,9 @@ class Benchmark:
             }
         return self.braise(name, model | keys, self.options.steps, ranks, precision)
 
-    def peer(self, name: str, lora: bool = False, ranks: int = 1, **loading: str) -> Trainer:
+    def peer(
+        self, name: str, lora: bool = False, ranks: int = 1, precision: str = "fp32", **loading: str
+    ) -> Trainer:
         metrics = self.folder / f"peer-{name}.jsonl"
         settings = {
             "model": str(self.model),
@@ -205,6 +210,7 @@ class Benchmark:
             "ranks": ranks,
             "optimizer": OPTIMIZER,
             "lora": {"r": RANK, "lora_alpha": ALPHA, "lora_dropout": self.options.dropout} if lora else None,
+            "precision": precision,
             "loading": loading,
         }
         commands = [[*PEER, "train", json.dumps(settings | {"rank": rank})] for rank in range(ranks)]

@@ -50,7 +50,8 @@ def train(settings: dict[str, Any]) -> None:
     facts = {"threads": torch.get_num_threads(), "trainable_parameters": sum(map(torch.numel, parameters))}
     for batch in torch.tensor(rows).split(settings["rows"]):
         ids = batch.chunk(ranks)[settings["rank"]]
-        loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+        with torch.autocast("cpu", torch.bfloat16, enabled=settings["precision"] == "bf16"):
+            loss = model(input_ids=ids, labels=ids, use_cache=False).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)
         optimizer.step()

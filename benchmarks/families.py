@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from cpu import EXPERTS_IMPLEMENTATIONS, Benchmark, Figure, our_result, peer_result
-from programs import braise
+from programs import braise, cpu_has_bf16
 from turns import run_in_turns
 
 # Each is a released model with fewer layers: Gemma 3 270M, Qwen3-30B-A3B, gpt-oss-20b and Qwen3.5-0.8B. The
@@ -73,10 +73,11 @@ def compare(name: str, folder: Path, options: argparse.Namespace) -> list[Figure
     rounds = []
     # One peer at a time, since two do not fit 24 GB.
     for index, loading in enumerate(loadings if name in WITH_EXPERTS else [attention]):
-        trainer, peer = benchmark.ours(f"ours{index}"), benchmark.peer(str(index), False, 1, **loading)
+        trainer = benchmark.ours(f"ours{index}", precision=options.precision)
+        peer = benchmark.peer(str(index), False, 1, options.precision, **loading)
         run_in_turns(trainer, peer)
         ours = our_result(trainer, options.rows * options.width)
-        rounds.append((ours, peer_result(peer, ours)))
+        rounds.append((ours, peer_result(peer, ours, precision=options.precision)))
     ours, theirs = min(rounds, key=lambda pair: pair[0].tokens_per_second / pair[1].tokens_per_second)
     fastest = theirs.tokens_per_second
     leanest = min(peer.peak_bytes for _, peer in rounds)
@@ -96,6 +97,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(MODELS), default=list(MODELS))
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--precision", choices=["fp32", "bf16"], default="bf16" if cpu_has_bf16() else "fp32")
     parser.add_argument("--steps", type=int, default=6, help="the first is not timed")
     parser.add_argument("--rows", type=int, default=1, help="in a step")
     parser.add_argument("--width", type=int, default=2048, help="of a row, in tokens")
