@@ -53,6 +53,8 @@ def follow(tmp_path):
         if stand_ins:
             env["HF_HUB_OFFLINE"] = "1"
             shorten = '[ "$*" != "run quickstart" ] || set -- "$@" trainer.max_steps=31\n'
+            # A stand-in's likeliest tokens are so close that bf16 would choose others.
+            shorten += '[ "$1 $2" != "run fine-tuning/lora" ] || set -- "$@" trainer.precision=32\n'
             save_stand_in(tmp_path / MODEL)
         (tmp_path / "braise").write_text(f'#!/bin/sh\n{shorten}exec "{BIN}/braise" "$@"\n')
         (tmp_path / "braise").chmod(0o755)

@@ -83,7 +83,7 @@ def test_a_recipe_plans_and_rehearses_with_only_a_model(braise, name):
 
 def test_the_plan_counts_a_teacher_but_not_a_reference_of_pairs(braise):
     def weights(*words):
-        return braise.json("plan", *words)["memory_bytes"]["weights"]
+        return braise.json("plan", *words, "trainer.precision=32")["memory_bytes"]["weights"]
 
     teacher = recipe(braise, "distill")
     alone = weights("fine-tuning/sft", *SOURCES)

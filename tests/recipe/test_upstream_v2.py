@@ -260,7 +260,7 @@ def test_the_words_of_a_verl_script_whose_optional_variables_are_unset(braise, t
     )
     manifest = (braise.folder / result.stdout.splitlines()[0]).read_text()
     assert 'name: "mine"\n' in manifest and "replicas: 3\n" in manifest
-    for own in ("trainer.default_local_dir is /data/out", "data.train_files is /data/train.parquet"):
+    for own in ("trainer.default_local_dir is /data/out", "data.train_files needs /data/train.parquet"):
         assert f"warning: training_config.{own}" in result.stderr
     assert "exp_manager.exp_dir" not in result.stderr and "model.data" not in result.stderr
 

@@ -80,7 +80,9 @@ def load(folder, **options):
 def load_as_its_card_says(adapter):
     scope = {}
     exec((adapter / "README.md").read_text().split("```python\n")[1].split("```")[0], scope)
-    return scope["load"](str(adapter)).eval()
+    model = scope["load"](str(adapter)).eval()
+    model.set_experts_implementation("eager")  # As in load().
+    return model
 
 
 def save_adapter(folder, base, targets=ALL_TARGETS, **settings):
