@@ -50,7 +50,7 @@ std::string describe_steps(Job job, int64_t rows) {
   std::string batch = count_of(job.batch.global_rows, objective.row_noun());
   if (objective.grpo) batch += fmt::format(" x {} answers", objective.grpo->samples);
   if (objective.steps_per_batch() > 1)
-    batch += fmt::format(", {} on each such batch", objective.steps_per_batch());
+    batch += fmt::format(", {} steps on each such batch", objective.steps_per_batch());
   const std::string passes = fmt::format("{:.3g}", epochs);
   return fmt::format("Takes {} of {} ({} epoch{}), {} of them to warm up", count_of(steps, "step"), batch,
                      passes, passes == "1" ? "" : "s",

@@ -81,6 +81,22 @@ def test_a_recipe_plans_and_rehearses_with_only_a_model(braise, name):
     assert braise.json("run", f"fine-tuning/{name}", SOURCES[0], "--rehearse")["status"] == "rehearsed"
 
 
+@pytest.mark.parametrize(("width", "rate"), [(576, 7.11e-6), (4096, 1e-6), (16384, 5e-7)])
+def test_grpos_rate_is_the_usual_one_at_7b_and_outlasts_bf16_in_a_narrow_model(braise, width, rate):
+    words = recipe(braise, "grpo")
+    save_chat_model(
+        braise.folder / "base",
+        hidden_size=width,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=8,
+        num_hidden_layers=1,
+    )
+    files = braise("run", *words, "--dry-run").stdout.splitlines()
+    job = json.loads((braise.folder / files[0]).read_text())
+    assert job["schedule"]["peak"] == pytest.approx(rate, rel=1e-3)
+
+
 def test_the_plan_counts_a_teacher_but_not_a_reference_of_pairs(braise):
     def weights(*words):
         return braise.json("plan", *words, "trainer.precision=32")["memory_bytes"]["weights"]

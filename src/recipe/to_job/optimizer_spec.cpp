@@ -38,6 +38,12 @@ double share_of_rate(const Job& job) {
   return job.objective.name == ObjectiveKind::kDpo && job.objective.nll_weight > 0 ? 0.2 : 0.05;
 }
 
+// A narrow model has large weights, and bf16 rounds away much of what a short run at GRPO's rate adds to
+// them. So that rate is scaled by the width a second time, but little further than it has been tried.
+double grpo_boost(const Job& job, double width) {
+  return job.objective.grpo && !job.lora ? std::clamp(std::sqrt(kUsualWidth / width), 1.0, 3.0) : 1;
+}
+
 double read_peak_rate(const Settings& settings, const Job& job, bool knows_model) {
   const double written = settings.number("model.optim.lr");
   if (settings.has("model.optim.lr") || !knows_model || !wants_weights(settings)) return written;
@@ -45,7 +51,7 @@ double read_peak_rate(const Settings& settings, const Job& job, bool knows_model
   const double lowest =
       settings.has(kMinimumRateKey) ? std::min(written, settings.number(kMinimumRateKey)) : 0;
   const double rate = job.lora ? adapter_rate(*job.lora, width) : whole_model_rate(width);
-  return std::max(lowest, rate * share_of_rate(job));
+  return std::max(lowest, rate * share_of_rate(job) * grpo_boost(job, width));
 }
 
 }  // namespace
