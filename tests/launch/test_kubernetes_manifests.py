@@ -163,6 +163,16 @@ def test_results_go_to_the_claim_and_other_paths_are_reported(braise):
     assert re.search(r"exp_manager.exp_dir is /data/../run.*IS LOST", warnings)
     assert re.search(r"train_dir needs /database.*image must hold", warnings)
 
+    # A relative path starts in the claim, even if this machine has such a file too.
+    (braise.folder / "reward.py").touch()
+    scored = [
+        *data,
+        "+model.data.val_dir=/data/val",
+        "+trainer.limit_val_batches=1",
+        "+model.objective.reward={python:reward.py}",
+    ]
+    assert "image must hold" not in braise(*run_words(braise, CLAIM, *scored)).stderr
+
 
 @pytest.mark.parametrize(
     ("overrides", "policy", "limit"),

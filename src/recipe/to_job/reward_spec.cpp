@@ -142,6 +142,7 @@ std::optional<RewardSpec> read_reward(Settings& settings) {
   RewardSpec reward{.timeout_seconds = settings.number("model.objective.reward_timeout_seconds"),
                     .retries = settings.integer("model.objective.reward_retries")};
   settings.read("model.objective.reward_workers", reward.workers);
+  std::vector<std::string> files;  // As written, since the nodes may start in another folder.
   const std::string fault = refusal_of([&] {
     Secrets secrets;
     secrets.collect(*settings.find(kRewardKey));
@@ -150,17 +151,16 @@ std::optional<RewardSpec> read_reward(Settings& settings) {
       refuse(
           "holds a secret, which would be written to the run's files. A command reads it from env_vars, and "
           "an address from the variable that `bearer_from` names");
-    for (const Json& part : given.is_array() && !given.empty() ? given : Json::array({given}))
-      reward.parts.push_back(read_part(part));
+    for (const Json& part : given.is_array() && !given.empty() ? given : Json::array({given})) {
+      if (reward.parts.emplace_back(read_part(part)).calls_function) files.push_back(part["python"]);
+    }
     const bool stands_alone = reward.parts.size() == 1 && settings.text("model.objective.name") != "grpo";
     if (!stands_alone && std::ranges::count(reward.parts, "choice", &RewardPart::preset) > 0)
       refuse(
           "has `choice`, which scores likelihoods and not a written answer, so it works only alone and in "
           "validation");
   });
-  for (const RewardPart& part : reward.parts) {
-    if (part.calls_function) settings.check_exists(kRewardKey, part.command[1]);
-  }
+  for (const std::string& file : files) settings.check_exists(kRewardKey, file);
   if (fault.empty()) return reward;
   settings.reject(kRewardKey, "{}", fault);
   return std::nullopt;
