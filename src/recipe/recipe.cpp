@@ -281,6 +281,8 @@ void load_tree(Composition& composition, const ConfigValue& tree, const ModelSou
   read_cluster(settings, composition.secrets, loaded);
   const std::string& type = workload.cluster.type;
   translate_dialect(settings);
+  if (type == "local" && (purpose == Purpose::kLaunch || purpose == Purpose::kDryRun))
+    use_local_devices(settings);
   loaded.asks_for_dry_run = settings.flag("dry_run");
   if (purpose == Purpose::kPlan) allow_absent_inputs(settings);
   loaded.is_whole = !settings.paths_may_be_elsewhere();

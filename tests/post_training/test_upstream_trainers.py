@@ -309,6 +309,16 @@ def test_a_python_reward_takes_one_answer_or_lists(braise, test_data):
     )
 
 
+def test_a_files_eight_devices_give_way_to_this_machines_but_an_override_does_not(braise, test_data):
+    run = upstream_run(braise, test_data, "llmft_llama3_2_1b_instruct_seq4k_gpu_sft_lora", chats(), *LLMFT)
+    words = [word for word in run.words if word != "trainer.devices=1"]
+    for more, devices in ([], 1), (["trainer.devices=3"], 3):
+        said = braise(*words, "trainer.accelerator=cpu", *more, "--dry-run")
+        job = json.loads((braise.folder / said.stdout.splitlines()[0]).read_text())
+        assert job["parallel"]["devices"] == devices
+        assert ("uses this machine's 1" in said.stderr) == (not more)
+
+
 def test_a_prompt_beyond_the_models_context_is_left_out_like_any_long_one(braise, test_data):
     records = [each | {"data_source": "openai/gsm8k"} for each in verl_prompts(14)]
     records[3]["prompt"] = [{"role": "user", "content": "long " * 5000}]

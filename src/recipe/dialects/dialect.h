@@ -56,6 +56,7 @@ struct Dialect {
   std::string_view instance_type = {};  // The default of run.instance_type.
   bool counts_batch_by_rank = false;  // Without a global batch size, each rank adds a micro-batch to a step.
   bool has_neuron_trainer = false;    // On a Trainium instance, AWS's trainer runs its recipes.
+  bool devices_give_way = false;  // Its files' device count is only that of the node they were written for.
   std::string_view run_folder_key = {};  // Its own key for exp_manager.exp_dir, which `rewrite` applies.
   // Changes the configuration before it is resolved, for what decides the run's folder or its nodes.
   void (*rewrite)(ConfigValue& root, const std::string& cluster_type,

@@ -275,6 +275,7 @@ void translate_llmft(Settings& settings) {
 Dialect llmft_dialect() {
   Dialect dialect{.name = "llmft",
                   .model_type = "llm_finetuning_aws",
+                  .devices_give_way = true,
                   .run_folder_key = "training_config.training_args.training_dir",
                   .rewrite = rewrite_llmft,
                   .translate = translate_llmft};

@@ -244,6 +244,7 @@ void reject_megatron(Settings& settings, Job& /*job*/) {
 Dialect verl_dialect() {
   Dialect dialect{.name = "verl",
                   .model_type = "verl",
+                  .devices_give_way = true,
                   .run_folder_key = "training_config.trainer.default_local_dir",
                   .rewrite = rewrite_verl,
                   .translate = [](Settings& settings) { VerlTranslation(settings).run(); },

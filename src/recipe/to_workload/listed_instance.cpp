@@ -1,10 +1,24 @@
-// AWS's trainers keep less of the optimizer's state than ours, so a recipe may fit its instance only with
-// that state in host memory.
+// Fits a file of llmft or verl to the hardware. AWS's trainers keep less of the optimizer's state than ours,
+// so a recipe may fit its instance only with that state in host memory.
+#include "base/system/host.h"
 #include "plan/memory.h"
 #include "recipe/dialects/fine_tuners.h"
 #include "recipe/to_workload/to_workload.h"
 
 namespace braise {
+
+void use_local_devices(Settings& settings) {
+  const char* key = "trainer.devices";
+  if (!settings.dialect().devices_give_way || !settings.has(key) || settings.is_wrong(key) ||
+      is_override(settings.find(key)) || settings.integer("trainer.num_nodes") > 1)
+    return;
+  const int64_t here =
+      settings.text("trainer.accelerator") == "cpu" ? 1 : std::max<int64_t>(1, visible_gpus());
+  if (settings.integer(key) <= here) return;
+  settings.warn(key, "is {}, but the job uses this machine's {}; it trains the same", settings.integer(key),
+                here);
+  settings.replace(key, here);
+}
 
 void offload_if_needed(Settings& settings, const Instance& instance, LoadedRecipe& loaded) {
   const std::string key = "model.optim.offload";

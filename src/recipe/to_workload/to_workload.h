@@ -29,6 +29,9 @@ void list_checked_inputs(const Settings& settings, Workload& workload);
 // the workload has its configuration.
 void offload_if_needed(Settings& settings, const Instance& instance, LoadedRecipe& loaded);
 
+// For a local run of a file that was written for a node with more devices.
+void use_local_devices(Settings& settings);
+
 // Lists the secrets, and adds the instance's variables. Call it last.
 void finish_workload(LoadedRecipe& loaded);
 
