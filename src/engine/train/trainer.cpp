@@ -1,4 +1,4 @@
-// Start-up and the training loop: when to validate, save, export, skip a step and stop.
+// The training loop: when to validate, save, export, skip a step and stop.
 #include "engine/train/trainer.h"
 
 #include <ATen/ATen.h>
@@ -9,20 +9,14 @@
 #include <csignal>
 
 #include "base/system/activity.h"
-#include "engine/batch/rows.h"
 #include "engine/checkpoint/export.h"
 #include "engine/checkpoint/saver.h"
 #include "engine/checkpoint/stored_weights.h"
 #include "engine/checkpoint/training_state.h"
-#include "engine/objective/reference_scores.h"
 #include "engine/objective/rollouts.h"
-#include "engine/train/heartbeat.h"
 #include "engine/train/metrics.h"
 #include "engine/train/shipper.h"
 #include "engine/train/startup/auto_recompute.h"
-#include "engine/train/startup/hardware.h"
-#include "engine/train/startup/race.h"
-#include "engine/train/startup/starting_step.h"
 #include "engine/train/step.h"
 #include "engine/train/trace.h"
 #include "engine/train/validator.h"
@@ -30,8 +24,6 @@
 #include "formats/model_folder.h"
 #include "formats/run_names.h"
 #include "job/divergence.h"
-#include "job/job.h"
-#include "job/precision.h"
 
 namespace braise {
 namespace {
@@ -40,49 +32,28 @@ volatile std::sig_atomic_t stop_requested = 0;
 
 constexpr int64_t kSkipWindowSteps = 100;
 
-// The node agent gives the time of the launch, so that a restart does not wind the clock back.
-std::time_t launch_time() {
-  const char* given = std::getenv("BRAISE_LAUNCHED_AT");
-  return given == nullptr ? std::time(nullptr) : std::strtoll(given, nullptr, 10);
-}
-
 bool is_due(int64_t step, int64_t period) {
   return period > 0 && step % period == 0;
 }
 
-bool ends_with_a_skip(const Progress& progress) {
-  return !progress.skipped_steps.empty() && progress.skipped_steps.back() == progress.step;
-}
-
-// A run keeps the precision that it began with. Nodes may differ in their CPUs, so for a new one rank 0
-// decides.
-void settle_precision(Job& job, const Job* resumed, const Hardware& hardware) {
-  if (job.compute.precision != Precision::kAuto) return;
-  const Precision own = training_precision(job.compute, hardware.device().is_cuda());
-  const bool wide = hardware.mesh().exchange(own == Precision::kFloat32).front();
-  job.compute.precision = resumed != nullptr ? resumed->compute.precision
-                          : wide             ? Precision::kFloat32
-                                             : Precision::kBFloat16;
-}
-
 class Trainer {
  public:
-  Trainer(const Job& job, const Hardware& hardware, const CheckpointFolder& checkpoints,
-          const StartingStep& start, const ReferenceScores& reference)
-      : job_(job),
-        hardware_(hardware),
-        mesh_(hardware.mesh()),
-        checkpoints_(checkpoints),
-        count_flops_(job),
-        recompute_(settle_recompute(job, hardware.target())),
-        stored_(job, start.opened(), hardware.target()),
-        model_(job, hardware.target(), /*training=*/true),
-        objective_(make_objective({job, hardware.target(), &reference})),
-        optimizer_(make_optimizer(job, model_)),
-        validator_(job, mesh_),
-        shipper_(job, model_, *objective_, stored_, validator_),
-        saver_({model_, optimizer_.get()}, job, checkpoints,
-               start.checkpoint ? start.checkpoint->folder : fs::path()) {
+  Trainer(const LaunchState& launch, const ReferenceScores& reference)
+      : job_(launch.job),
+        hardware_(launch.hardware),
+        mesh_(hardware_.mesh()),
+        checkpoints_(launch.checkpoints),
+        count_flops_(job_),
+        recompute_(settle_recompute(job_, hardware_.target())),
+        stored_(job_, launch.start.opened(), hardware_.target()),
+        model_(job_, hardware_.target(), /*training=*/true),
+        objective_(make_objective({job_, hardware_.target(), &reference})),
+        optimizer_(make_optimizer(job_, model_)),
+        validator_(job_, mesh_),
+        shipper_(job_, model_, *objective_, stored_, validator_),
+        saver_({model_, optimizer_.get()}, job_, checkpoints_,
+               launch.start.checkpoint ? launch.start.checkpoint->folder : fs::path()) {
+    const StartingStep& start = launch.start;
     if (start.checkpoint) progress_ = start.checkpoint->manifest.progress;
     objective_->restore(std::exchange(progress_.objective, nullptr));
     sound_step_ = progress_.step - 1;
@@ -175,8 +146,8 @@ class Trainer {
         job_.max_seconds > 0 && std::difftime(std::time(nullptr), launched_) >= job_.max_seconds;
     const bool save = !saver_.is_busy() && saver_.is_due_by_the_clock();
     const Tensor values =
-        at::tensor({int64_t{stop_requested}, int64_t{keeps_time && out_of_time}, int64_t{keeps_time && save},
-                    memory_use(model_.target().device).peak_bytes},
+        at::tensor({int64_t{stop_is_requested()}, int64_t{keeps_time && out_of_time},
+                    int64_t{keeps_time && save}, memory_use(model_.target().device).peak_bytes},
                    at::kLong);
     mesh_.hosts.all_reduce_(values, Reduction::kMax);
     const auto* found = values.const_data_ptr<int64_t>();
@@ -459,69 +430,25 @@ class Trainer {
 
 }  // namespace
 
-void train(Job job) {
+void stop_on_signals() {
   for (const int signal : {SIGINT, SIGTERM, SIGUSR1}) std::signal(signal, [](int) { stop_requested = 1; });
-  if (job.output.run_dir.empty()) refuse("the job has no output.run_dir");
-  if (job.checkpoint.dir.empty()) job.checkpoint.dir = fs::path(job.output.run_dir) / "checkpoints";
-  const RankEnvironment environment = RankEnvironment::read(job.parallel.world());
-  own_reporter = environment.rank == 0         ? Reporter::kJob
-                 : environment.local_rank == 0 ? Reporter::kNode
-                                               : Reporter::kRank;
-  const std::time_t launched = launch_time();
-  Heartbeat heartbeat(environment.rank);
+}
 
-  const TrainingRows rows(job);
-  settle_step_counts(job, rows.rows_per_epoch());
-  job.data.fingerprint = rows.fingerprint();
-  if (!job.data.validation_shards.empty())
-    job.data.validation_fingerprint = TokenShards(job.data.validation_shards).fingerprint();
-  fingerprint_starting_weights(job);
-  Hardware hardware(job, environment);
+bool stop_is_requested() {
+  return stop_requested != 0;
+}
 
-  const CheckpointFolder checkpoints(job, hardware.mesh());
-  const int64_t finished_step = checkpoints.marked_finished_step();
-  const StartingStep starting = finished_step < job.max_steps
-                                    ? find_starting_step(job, checkpoints, hardware.mesh(), hardware.device())
-                                    : StartingStep();
-  const OpenCheckpoint* start = starting.opened();
-  const int64_t step = starting.step();
-  if (start && start->folder == checkpoint_path(job, step)) job.id = run_identity(start->manifest.job);
-  checkpoints.remove_unfinished_saves();
-  const Job* resumed = start ? &start->manifest.job : nullptr;
-  settle_precision(job, resumed, hardware);
-  const bool ended_here = start && !starting.kept &&
-                          (step == job.max_steps ||
-                           (step < job.max_steps && stops_early(start->manifest.progress, job.validation)));
-  if (ended_here || (!starting.kept && std::max(step, finished_step) >= job.max_steps)) {
-    if (ended_here && ends_with_a_skip(start->manifest.progress)) throw Diverged::last_step(step);
-    // A kill may have come between the last checkpoint and the export.
-    const int64_t best = ended_here ? steps_by_merit(start->manifest.progress, job.checkpoint).front() : 0;
-    if (ended_here && job.checkpoint.export_last &&
-        hardware.mesh().exchange(is_published(ending_at(job, best), best)).front() == false) {
-      job.compute.fast_paths.clear();  // None has been checked, and an export needs none.
-      hardware.load_kernels(job);
-      Trainer(job, hardware, checkpoints, starting, {}).ship(/*exporting=*/true);
-    }
-    emit("end", {{"status", "already_finished"}, {"step", std::max(step, finished_step)}});
-  } else {
-    if (finished_step > step) {
-      emit_message("warning",
-                   fmt::format("the run ended at step {} without a checkpoint (save_last is false), so it "
-                               "trains again from step {}",
-                               finished_step, step + 1));
-    }
-    if (start) announce_changed_rate(start->manifest, job);
-    const Json races = choose_fast_paths(job, resumed, rows, hardware);
-    hardware.load_kernels(job);
-    use_spare_memory(job, resumed, hardware.target());
-    ReferenceScores reference;
-    if (reference.score_run(job, hardware.target(), rows, [] { return stop_requested != 0; })) {
-      Trainer(job, hardware, checkpoints, starting, reference).run(rows, heartbeat, launched, races);
-    } else {
-      emit("end", {{"status", "stopped"}, {"step", step}});
-    }
-  }
-  hardware.mesh().barrier();  // A rank that left early would look lost.
+bool ends_with_a_skip(const Progress& progress) {
+  return !progress.skipped_steps.empty() && progress.skipped_steps.back() == progress.step;
+}
+
+void run_steps(const LaunchState& launch, const ReferenceScores& reference, const TrainingRows& rows,
+               Heartbeat& heartbeat, std::time_t launched, const Json& races) {
+  Trainer(launch, reference).run(rows, heartbeat, launched, races);
+}
+
+void export_ended_run(const LaunchState& launch) {
+  Trainer(launch, {}).ship(/*exporting=*/true);
 }
 
 }  // namespace braise
