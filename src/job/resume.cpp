@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 
+#include "base/folders.h"
 #include "base/strings.h"
 
 namespace braise {
@@ -161,6 +162,21 @@ const char* peft_type(const Job& job) {
   return !job.lora ? "null" : job.lora->quantize_base ? "qlora_4bit" : "lora";
 }
 
+std::vector<std::string> starting_folders(const Job& job) {
+  return {job.model.weights_dir, job.lora ? job.lora->initial_adapter : "",
+          job.guide ? job.guide->model.weights_dir : ""};
+}
+
+// A model in the folder of `earlier` that only `job` starts from, or "".
+std::string output_read_by(const Job& job, const Job& earlier) {
+  for (const std::string& folder : starting_folders(job)) {
+    if (is_within(folder, earlier.output.run_dir) &&
+        std::ranges::count(starting_folders(earlier), folder) == 0)
+      return folder;
+  }
+  return "";
+}
+
 }  // namespace
 
 std::vector<std::string> changes_that_forbid_resume(const Job& stored, const Job& wanted) {
@@ -208,6 +224,13 @@ std::vector<std::string> changes_that_forbid_resume(const Job& stored, const Job
 void check_resumable(const Job& stored, const Job& wanted, const std::string& checkpoint) {
   const std::vector<std::string> changes = changes_that_forbid_resume(stored, wanted);
   if (changes.empty()) return;
+  // A later stage, such as DPO after fine-tuning. --fresh would move its input away.
+  if (const std::string input = output_read_by(wanted, stored); !input.empty()) {
+    refuse(
+        "the recipe reads {}, which the earlier run of the same name wrote; give the new run its own "
+        "run.name",
+        display_path(input));
+  }
   refuse(
       "cannot continue from {}, because the recipe has changed:\n  - {}\nUndo the change, pick another "
       "run.name, or add --fresh to move the earlier run aside.{}",

@@ -50,16 +50,26 @@ for line in sys.stdin:
     print(json.dumps({"id": request["id"], "reward": float(score)}), file=replies, flush=True)
 )";
 
+// As the user wrote it, without what Braise put around it.
+std::string name_of(const RewardPart& part) {
+  const std::vector<std::string>& words = part.command;
+  if (part.calls_function) return fmt::format("the reward function `{}:{}`", words.at(1), words.at(2));
+  if (words.size() == 3 && words[0] == "/bin/sh" && words[1] == "-c")
+    return fmt::format("the reward command `{}`", words[2]);
+  return fmt::format("the reward command `{}`", fmt::join(words, " "));
+}
+
 class CommandScorer : public Scorer {
  public:
   CommandScorer(const RewardPart& part, const RewardSpec& reward, const Variables& environment)
-      : words_(part.command),
+      : name_(name_of(part)),
         timeout_seconds_(reward.timeout_seconds),
         copies_(std::max<int64_t>(1, reward.workers)) {
     const std::optional<fs::path> program =
-        find_program(words_.front(), environment.contains("PATH") ? environment.at("PATH") : "");
-    if (!program) refuse("the reward command `{}` names no program that is there and can be run", name());
-    ProcessSpec process{.arguments = words_,
+        find_program(part.command.front(), environment.contains("PATH") ? environment.at("PATH") : "");
+    if (!program && part.calls_function) refuse("{} needs python3, which is not on the PATH", name_);
+    if (!program) refuse("{} names no program that is there and can be run", name_);
+    ProcessSpec process{.arguments = part.command,
                         .environment = environment,
                         .takes_more_input = true,
                         .longest_line = kLongestReply};
@@ -127,12 +137,6 @@ class CommandScorer : public Scorer {
     for (int64_t copy = 0; copy < copies_; ++copy) child_.end_input(copy);
   }
 
-  std::string name() const {
-    return words_.size() == 3 && words_[1] == "-c" && words_[0] == "/bin/sh"
-               ? words_[2]
-               : fmt::format("{}", fmt::join(words_, " "));
-  }
-
   void take_reply(const std::string& line) {
     if (trimmed(line).empty()) return;
     const Json reply = unless_refused([&] { return parse_json(line, "the reply"); }).value_or(Json());
@@ -153,13 +157,13 @@ class CommandScorer : public Scorer {
 
   [[noreturn]] void give_up(const std::string& what) const {
     throw RewardFailure(fmt::format(
-        "the reward command `{}` {}{}", name(), what,
+        "{} {}{}", name_, what,
         error_lines_.empty()
             ? ""
             : printable(fmt::format("\nIts last words:\n  {}", fmt::join(error_lines_, "\n  ")))));
   }
 
-  std::vector<std::string> words_;
+  std::string name_;
   double timeout_seconds_;
   int64_t copies_;
   ChildProcesses child_;

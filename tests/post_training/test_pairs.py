@@ -255,6 +255,8 @@ def test_eval_ranks_the_sides_of_pairs_as_transformers_does(braise, tokenizer):
         found = braise.json("eval", *words)
         assert (found["pairs"], found["chosen_likelier"]) == (12, pytest.approx(expected))
     assert "of 12 pairs" in braise("eval", run.folder).stdout
+    said = braise("eval", "base", "--data", "held-out.jsonl").stderr
+    assert "`rejected`" in said and "not used" not in said
 
 
 def test_dpo_goes_on_from_a_fine_tuning_run(braise):

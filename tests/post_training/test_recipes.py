@@ -153,7 +153,17 @@ def test_a_teacher_with_another_vocabulary_is_refused(braise, tmp_path):
     ids = stored["model"]["vocab"]
     ids["a"], ids["b"] = ids["b"], ids["a"]
     file.write_text(json.dumps(stored))
-    assert "does not share the vocabulary" in braise.refuses("run", *words)
+    for more in ([], ["--dry-run"], ["--dry-run", "cluster=slurm"]):
+        assert "does not share the vocabulary" in braise.refuses("run", *words, *more)
+
+
+def test_a_second_stage_under_the_first_ones_name_is_told_only_to_rename(braise):
+    words = [*recipe(braise, "dpo"), "trainer.max_steps=1", "run.name=same"]
+    braise("run", "fine-tuning/sft", *words[1:])
+    words.append("model.hf_model_name_or_path=results/same/model")
+    [line] = braise.refuses("run", *words).splitlines()
+    assert "its own run.name" in line and "--fresh" not in line
+    braise("run", *words, "run.name=second")
 
 
 def test_a_run_keeps_its_teacher(braise, tmp_path):

@@ -301,12 +301,9 @@ def test_a_python_reward_takes_one_answer_or_lists(braise, test_data):
         ("max_prompt_length=2", "a longer prompt than"),
     ]:
         assert said in run.train("--fresh", f"training_config.data.{word}", status=2).result.stderr
-    assert (
-        "no function named absent"
-        in run.train(
-            "--fresh", "training_config.custom_reward_function.name=absent", "run.max_restarts=0", status=2
-        ).result.stderr
-    )
+    absent = ["training_config.custom_reward_function.name=absent", "run.max_restarts=0"]
+    said = run.train("--fresh", *absent, status=2).result.stderr
+    assert "my reward.py:absent`" in said and "no function named absent" in said
 
 
 def test_a_files_eight_devices_give_way_to_this_machines_but_an_override_does_not(braise, test_data):

@@ -28,6 +28,10 @@ void check_run_has_validation(const SavedModel& model, const fs::path& scratch) 
       display_path(model.folder));
 }
 
+void print_description(const PreparedData& prepared) {
+  for (const std::string& line : describe(prepared)) print_message(line);
+}
+
 // Leaves the rows to score in job.data.validation_shards. True if those are the chosen sides of pairs.
 bool prepare_rows(SavedModel& model, const Invocation& invocation, const fs::path& scratch) {
   DataSpec& data = model.job.data;
@@ -70,22 +74,19 @@ bool prepare_rows(SavedModel& model, const Invocation& invocation, const fs::pat
   }
   if (invocation.has("--no-packing")) data.packing = false;
 
-  const PreparedData prepared = prepare_data(model.job, scratch, show_status);
+  PreparedData prepared = prepare_data(model.job, scratch, show_status);
   clear_status();
   if (data.validation_shards.empty()) {
     refuse("{} had too few records to hold any out; name some data with --data PATH",
            display_path(model.folder));
   }
-  for (const std::string& line : describe(prepared)) print_message(line);
-  bool has_pairs = false;
-  for (const std::string& warning : prepared.warnings) {
-    // Advice for training, which would mislead here.
-    if (warning.find(kOnlyChosenIsLearned) == std::string::npos) {
-      print_warning(warning);
-    } else {
-      has_pairs = true;
-    }
-  }
+  // That advice is for training, and would mislead here.
+  const bool has_pairs = std::erase_if(prepared.warnings, [](const std::string& warning) {
+                           return warning.find(kOnlyChosenIsLearned) != std::string::npos;
+                         }) > 0;
+  // Named pairs are described when both their sides have been read.
+  if (!has_pairs || data.validation.empty()) print_description(prepared);
+  for (const std::string& warning : prepared.warnings) print_warning(warning);
   return has_pairs;
 }
 
@@ -112,7 +113,9 @@ Json compare_sides(Job job, const fs::path& scratch) {
     if (!job.data.truncate)
       choose_rows_from_data(job, {.fits_rows = true, .longest_row = job.model.architecture.max_positions},
                             show_status);
-    prepare_data(job, scratch, show_status);
+    const PreparedData prepared = prepare_data(job, scratch, show_status);
+    clear_status();
+    print_description(prepared);
     const Json result = run_evaluation(job);
     found = {{"pairs", result.at("pairs")}, {"chosen_likelier", result.at("chosen_likelier")}};
   });

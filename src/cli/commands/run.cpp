@@ -166,13 +166,15 @@ int report_submission(const SubmissionRecord& record, const std::optional<Submis
   return kExitFailure;
 }
 
-// Refuses a foreign tokenizer before the queue. For a job with none, it reads the first record to refuse
-// text.
+// Refuses a foreign tokenizer or teacher before the queue. For a job with no tokenizer, it reads the first
+// record to refuse text.
 void check_tokenizer(const LoadedRecipe& loaded) {
   const Job& job = loaded.job;
   const DataSpec& data = job.data;
-  if (loaded.knows_model && job.buckets.inputs.empty() && !can_be_continued(job))
+  if (loaded.knows_model && job.buckets.inputs.empty() && !can_be_continued(job)) {
     check_tokenizer_belongs(job);
+    if (job.guide && !job.guide->model.weights_dir.empty()) check_guide_reads_alike(job);
+  }
   if (!loaded.knows_model || !data.tokenizer.empty() || !data.vocab_file.empty() || data.train.empty() ||
       !loaded.unchecked.empty() || !job.buckets.inputs.empty() || can_be_continued(job))
     return;
