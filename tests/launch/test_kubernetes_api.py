@@ -36,7 +36,7 @@ EVERY_KEY = {
     "tolerations": [{"key": "gpu"}, {"key": "a", "value": 1, "effect": "NoExecute", "tolerationSeconds": 5}],
     "resources": {"cpu": 90, "memory": "1800Gi", "hugepages-2Mi": "5120Mi"},
     "shm_size": "64Gi",
-    "image_pull_secrets": ["registry"],
+    "image_pull_secrets": ["registry", "registry"],
     "env_from_secrets": ["wandb"],
     "security_context": {"runAsUser": 1000, "fsGroup": 1000},
     "host_network": True,
@@ -267,6 +267,7 @@ class TestWithTrainer:
             cluster.create(objects["TrainingRuntime"], **strictly)
 
     def test_a_job_from_submission_to_cancel(self, cluster, braise, space):
+        cluster.create(resource("Service", "tiny", spec={"ports": [{"port": 80}]}), space=space)
         braise(*run_words(braise, space, "trainer.num_nodes=2"))
         (job,), (runtime,) = (cluster.get(kind, "-n", space) for kind in ("trainjobs", "trainingruntimes"))
         assert braise.json("status")["detail"] == "it has no pods yet"
@@ -280,6 +281,12 @@ class TestWithTrainer:
             for pod in cluster.get("pods", "-n", space)
         ]
         assert plain_variables(made)["MASTER_ADDR"] == min(hosts)
+        assert braise.json("status")["state"] == "pending"
+        # Trainer 2.0 says nothing of running Jobs, and later ones count them.
+        pod = f"pod/{cluster.get('pods', '-n', space)[0]['metadata']['name']}"
+        cluster.set_status(space, pod, {"phase": "Running"})
+        assert braise.json("status")["state"] == "running"
+        cluster.set_status(space, pod, {"phase": "Pending"})
         counts = {"name": "node", "active": 1, "ready": 1, "failed": 0, "succeeded": 0, "suspended": 0}
         cluster.set_status(space, "trainjob/tiny", {"jobsStatus": [counts]})
         assert braise.json("status")["state"] == "running"
@@ -288,9 +295,33 @@ class TestWithTrainer:
         assert cluster.get("trainjobs", "-n", space) == []
         assert [owner["uid"] for owner in runtime["metadata"]["ownerReferences"]] == [job["metadata"]["uid"]]
 
+    def test_a_submission_waits_for_the_last_jobs_parts_and_for_the_webhook(self, cluster, braise, space):
+        """The old job's ConfigMap goes at the second look, and the webhook misses the runtime once."""
+        cluster.create(resource("ConfigMap", "tiny-runtime-snapshot"), space=space)
+        kubectl, missed = (
+            need("kubectl"),
+            "specified trainingRuntime must be created before the TrainJob is created",
+        )
+        write_script(
+            braise.folder / "slow" / "kubectl",
+            f"""cd {braise.folder}
+if [[ $* == *runtime-snapshot* ]] && ! mkdir looked; then
+  {kubectl} delete configmap tiny-runtime-snapshot -n {space} >>events
+fi
+[[ $* == *create*--output=json* ]] || exec {kubectl} "$@"
+input=$(cat)
+if [[ $input == *runtimeRef* ]] && mkdir missed; then echo "{missed}" | tee -a events >&2; exit 1; fi
+{kubectl} "$@" <<<"$input"
+""",
+        )
+        braise(*run_words(braise, space), env={"PATH": f"{braise.folder}/slow:{braise.env['PATH']}"})
+        deleted, refused = (braise.folder / "events").read_text().splitlines()
+        assert "deleted" in deleted and refused == missed
+        assert [len(cluster.get(kind, "-n", space)) for kind in ("trainjobs", "trainingruntimes")] == [1, 1]
+
     def test_a_name_that_jobset_would_refuse_makes_a_plain_job(self, cluster, braise, space):
         words = run_words(braise, space, f"run.name={'a' * 49}")
-        assert "at most 48 characters" in braise.refuses(*words, "cluster.kind=TrainJob")
+        assert "at most 48 characters" in braise.refuses(*words, "cluster.kind=TrainJob", "--dry-run")
         braise(*words)
         assert (len(cluster.get("jobs", "-n", space)), cluster.get("trainjobs", "-n", space)) == (1, [])
 

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "base/strings.h"
+#include "cluster/kubernetes/kubectl.h"
 #include "cluster/kubernetes/kubernetes.h"
 #include "recipe/buckets.h"
 #include "recipe/keys/keys.h"
@@ -111,6 +112,11 @@ void check_texts(const Submission& submission, Problems& problems) {
 
 }  // namespace
 
+size_t longest_train_job_name(const Submission& submission) {
+  constexpr size_t kWithLastNode = 49;
+  return kWithLastNode - std::to_string(submission.nodes - 1).size();
+}
+
 void check_kubernetes(Submission& submission, Problems& problems, std::vector<std::string>& warnings) {
   const KubernetesSettings settings = read_kubernetes_settings(submission.cluster, problems);
   const std::string& image = submission.cluster.container;
@@ -120,6 +126,9 @@ void check_kubernetes(Submission& submission, Problems& problems, std::vector<st
     problems.add("container is '{}', but Kubernetes needs an image in a registry, as in HOST/NAME:TAG",
                  image);
   }
+  if (const size_t longest = longest_train_job_name(submission);
+      settings.kind == "TrainJob" && kubernetes_job_name(submission.name).size() > longest)
+    problems.add("a TrainJob's name has at most {} characters; shorten run.name", longest);
   // A namespace holds one job of a name, which is what `singleton` asks for.
   if (!submission.cluster.dependency.empty() && submission.cluster.dependency != "singleton") {
     problems.add("run.dependency is set, but Kubernetes cannot make a job wait for another; set it to null");

@@ -310,8 +310,12 @@ SubmissionStatus kubernetes_status(const TrainingResource& job, const std::vecto
     const std::string queue = job.label(kQueueLabel);
     if (!queue.empty()) status.detail = "held by Kueue in the queue " + queue;
   } else {
-    status.state =
-        state == "Running" && waiting.empty() ? SubmissionState::kRunning : SubmissionState::kPending;
+    // Before 2.1, a TrainJob's status does not count its running Jobs.
+    const bool runs =
+        state == "Running" || (job.is_train_job() && std::ranges::any_of(pods, [](const Json& pod) {
+                                 return member(pod, {"status", "phase"}) == "Running";
+                               }));
+    status.state = runs && waiting.empty() ? SubmissionState::kRunning : SubmissionState::kPending;
     status.detail = pods.empty() && state == "Created" ? "it has no pods yet" : waiting;
   }
   return status;

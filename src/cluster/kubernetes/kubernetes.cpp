@@ -7,6 +7,7 @@
 
 #include "agent/nodes/node_place.h"
 #include "base/terminal.h"
+#include "cluster/kubernetes/creation.h"
 #include "cluster/kubernetes/kubectl.h"
 #include "cluster/records.h"
 #include "hydra/yaml.h"
@@ -18,7 +19,6 @@ namespace {
 using Facts = KubernetesFacts;
 using Level = Finding::Level;
 
-constexpr size_t kLongestTrainJobName = 49;  // With the digits of the last node.
 constexpr auto kPollPause = std::chrono::seconds(2);
 
 // From Submission::facts, or from a Receipt's handle.
@@ -60,27 +60,6 @@ std::string choose_kind(const Kubectl& kubectl, const KubernetesSettings& settin
   const bool has_trainer = kubectl.serves(kTrainerVersion, "trainjobs") &&
                            kubectl.may("create", kTrainJobs) && kubectl.may("create", kTrainingRuntimes);
   return has_trainer ? "TrainJob" : "Job";
-}
-
-// A TrainJob is refused until its runtime exists, so that is made first and is owned afterwards.
-TrainingResource create_job(const Kubectl& kubectl, const KubernetesObjects& objects) {
-  const auto create = [&](const Json& object) {
-    return parse_json(kubectl.output({"create", "--filename=-", "--output=json"}, json_text(object)),
-                      "kubectl's answer");
-  };
-  if (objects.runtime.is_null()) return {create(objects.job)};
-  const std::string runtime =
-      fmt::format("{}/{}", kTrainingRuntimes, member_text(create(objects.runtime), {"metadata", "name"}));
-  try {
-    const TrainingResource job{create(objects.job)};
-    const Json patch = {{"metadata", {{"ownerReferences", Json::array({job.owner_reference()})}}}};
-    if (kubectl.run({"patch", runtime, "--type=merge", "--patch=" + json_text(patch)}).status != 0)
-      print_warning(fmt::format("{} will outlast the job; delete it then", runtime));
-    return job;
-  } catch (const std::runtime_error&) {
-    kubectl.run({"delete", runtime, "--wait=false"});
-    throw;
-  }
 }
 
 // Returns the earlier job of this name, if any. Refuses if it is still live, since both would train one run.
@@ -291,13 +270,9 @@ class Kubernetes : public Backend {
     if (settings.kind == "TrainJob" && !kubectl.serves(kTrainerVersion, "trainjobs"))
       refuse("this cluster has no TrainJob; install Kubeflow Trainer, or drop cluster.kind");
     std::string kind = choose_kind(kubectl, settings);
-    // JobSet refuses a name that leaves its pods' too long, and the TrainJob would then wait for ever.
-    const size_t longest = kLongestTrainJobName - std::to_string(submission.nodes - 1).size();
-    if (kind == "TrainJob" && kubernetes_job_name(submission.name).size() > longest) {
-      if (settings.kind == kind)
-        refuse("a TrainJob's name has at most {} characters; shorten run.name", longest);
+    if (kind == "TrainJob" &&
+        kubernetes_job_name(submission.name).size() > longest_train_job_name(submission))
       kind = "Job";
-    }
     submission.facts = {{Facts::kContext, kubectl.context},
                         {Facts::kNamespace, kubectl.space},
                         {Facts::kKind, kind},

@@ -80,6 +80,9 @@ struct KubernetesObjects {
 // With `secrets`, the dependents include their Secret, so never write that result to a file.
 KubernetesObjects render_kubernetes(const Submission& submission, const SecretValues& secrets = {});
 
+// JobSet refuses a name that leaves its pods' too long, and the TrainJob would then wait for ever.
+size_t longest_train_job_name(const Submission& submission);
+
 // Backend::check().
 void check_kubernetes(Submission& submission, Problems& problems, std::vector<std::string>& warnings);
 

@@ -1,5 +1,6 @@
 // Renders a submission as a PyTorchJob, a TrainJob or an Indexed Job, with the objects that it owns.
 #include <csignal>
+#include <set>
 
 #include "agent/nodes/node_place.h"
 #include "cluster/kubernetes/kubectl.h"
@@ -158,7 +159,10 @@ class Renderer {
                         {"template", {{"metadata", {{"labels", labels}}}, {"spec", job_spec}}}};
     Json runtime = object(kTrainerVersion, "TrainingRuntime", own_name_);
     runtime["spec"]["mlPolicy"]["numNodes"] = submission_.nodes;
-    runtime["spec"]["template"]["spec"]["replicatedJobs"].push_back(nodes);
+    Json& job_set = runtime["spec"]["template"]["spec"];
+    // JobSet would take any Service of the job's name for its own.
+    job_set["network"] = {{"enableDNSHostnames", true}, {"subdomain", own_name_}};
+    job_set["replicatedJobs"].push_back(nodes);
     return runtime;
   }
 
@@ -173,8 +177,7 @@ class Renderer {
 
   std::string first_node() const {
     if (submission_.nodes == 1) return "127.0.0.1";
-    // A JobSet's pods are in a subdomain of its own name.
-    if (kind_ == "TrainJob") return fmt::format("{0}-{1}-0-0.{0}", name_, kTrainerContainerName);
+    if (kind_ == "TrainJob") return fmt::format("{}-{}-0-0.{}", name_, kTrainerContainerName, own_name_);
     return indexed_ ? name_ + "-0." + own_name_ : name_ + "-worker-0";
   }
 
@@ -286,7 +289,8 @@ class Renderer {
     set_unless_empty(spec, "nodeSelector", settings_.node_selector);
     if (!settings_.node_affinity.empty()) spec["affinity"]["nodeAffinity"] = settings_.node_affinity;
     set_unless_empty(spec, "tolerations", settings_.tolerations);
-    for (const std::string& name : settings_.pull_secrets)
+    // Kubeflow's definitions refuse a repeat here too.
+    for (const std::string& name : std::set(settings_.pull_secrets.begin(), settings_.pull_secrets.end()))
       spec["imagePullSecrets"].push_back({{"name", name}});
     spec["containers"].push_back(container());
     spec["volumes"] = settings_.volumes;

@@ -246,9 +246,10 @@ class Cluster(Namespace):
         assert runtime["spec"]["mlPolicy"] == {"numNodes": made["spec"]["completions"]}
         member = {"jobset.sigs.k8s.io/jobset-name": name}
         pod_template(made)["metadata"]["labels"] |= member
-        pod_template(made)["spec"]["subdomain"] = name
+        subdomain = runtime["spec"]["template"]["spec"].get("network", {}).get("subdomain", name)
+        pod_template(made)["spec"]["subdomain"] = subdomain
         service = {"clusterIP": "None", "selector": member, "publishNotReadyAddresses": True}
-        self.create(made, resource("Service", name, spec=service), space=space)
+        self.create(made, resource("Service", subdomain, spec=service), space=space)
         return made
 
     def close(self):

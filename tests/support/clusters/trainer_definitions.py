@@ -18,8 +18,24 @@ BUILT_IN = {
     name.replace(".", "").lower(): schema
     for name, schema in json.load(sys.stdin)["components"]["schemas"].items()
 }
+NUMBER = r"(\+|-)?([0-9]+(\.[0-9]*)?|\.[0-9]+)"
+QUANTITY = {"x-kubernetes-int-or-string": True, "pattern": f"^{NUMBER}([KMGTPE]i|[numkMGTPE]|[eE]{NUMBER})?$"}
+POLICIES = ", ".join(f"has(self.{name})" for name in ("torch", "mpi", "jax", "xgboost", "flux"))
+
+
+def rule(text):
+    return {"x-kubernetes-validations": [{"rule": text}]}
+
+
 LIMITS = {
+    ("", "spec"): {"minProperties": 1},
+    ("TrainerV1alpha1TrainJobSpec", "runtimeRef"): rule("self == oldSelf"),
     ("TrainerV1alpha1RuntimeRef", "name"): {"minLength": 1, "maxLength": 253},
+    ("TrainerV1alpha1RuntimeRef", "apiGroup"): {"maxLength": 253},
+    ("TrainerV1alpha1RuntimeRef", "kind"): {"maxLength": 253},
+    ("TrainerV1alpha1TrainingRuntimeSpec", "mlPolicy"): rule(f"[{POLICIES}].filter(x, x).size() <= 1"),
+    ("TrainerV1alpha1MLPolicy", "numNodes"): {"minimum": 1},
+    ("JobsetV1alpha2ReplicatedJob", "name"): {"maxLength": 20},
     ("TrainerV1alpha1TrainingRuntimeSpec", "template"): {"minProperties": 1},
     ("JobsetV1alpha2JobSetSpec", "replicatedJobs"): {
         "x-kubernetes-list-type": "map",
@@ -31,7 +47,7 @@ DNS_LABEL = "self.metadata.name.matches('^[a-z]([-a-z0-9]{0,61}[a-z0-9])?$')"
 
 def limits(model, field):
     own = BUILT_IN.get(model.lower(), {}).get("properties", {}).get(field, {})
-    kept = {key: value for key, value in own.items() if key.startswith("x-kubernetes-list-")}
+    kept = {key: value for key, value in own.items() if key.startswith(("x-kubernetes-list-", "format"))}
     # A list's key must be required or have a default.
     if isinstance(own.get("default"), str):
         kept["default"] = own["default"]
@@ -42,7 +58,9 @@ def structural(schema, named, model=""):
     if "anyOf" in schema:
         return structural(schema["anyOf"][0], named)
     if name := schema.get("$ref", "").rpartition("/")[2]:
-        if name.endswith(("IntOrString", "Quantity")):
+        if name.endswith("Quantity"):
+            return QUANTITY
+        if name.endswith("IntOrString"):
             return {"x-kubernetes-int-or-string": True}
         return INNER_METADATA if name.endswith("ObjectMeta") else structural(named[name], named, name)
     result = {key: schema[key] for key in ("type", "required") if key in schema}
@@ -63,7 +81,7 @@ for kind in ("TrainingRuntime", "TrainJob"):
     schema = structural(whole, whole["$defs"])
     schema["properties"]["metadata"] = {"type": "object"}
     if kind == "TrainJob":
-        schema["x-kubernetes-validations"] = [{"rule": DNS_LABEL}]
+        schema |= rule(DNS_LABEL)
     version = {"name": "v1alpha1", "served": True, "storage": True, "subresources": {"status": {}}}
     definition = {
         "apiVersion": "apiextensions.k8s.io/v1",
