@@ -137,7 +137,21 @@ class Composer {
       paths.push_back(*recipe_folder_ / path.substr(kRecipeGroup.size()));
     }
     if (!root_.folder.empty()) paths.push_back(root_.folder / path);
+    for (const fs::path& folder : search_path_) paths.push_back(folder / path);
     return paths;
+  }
+
+  // Hydra takes a relative folder from the working one. Upstream's scripts work in the clone, just above the
+  // root's folder, and ours may be anywhere. Python's packages, named by pkg://, hold nothing for us.
+  void read_search_path(const ConfigValue& root_file) {
+    constexpr std::string_view kScheme = "file://";
+    const ConfigValue* list = root_file.find("hydra.searchpath");
+    if (list == nullptr) return;
+    for (const ConfigValue& entry : list->children) {
+      if (!entry.is_text() || entry.text().starts_with("pkg://")) continue;
+      const fs::path folder = entry.text().substr(entry.text().starts_with(kScheme) ? kScheme.size() : 0);
+      search_path_.insert(search_path_.end(), {folder, root_.folder / ".." / folder});
+    }
   }
 
   static std::optional<Source> file_at(const fs::path& path) {
@@ -219,6 +233,7 @@ class Composer {
       if (position.package == "recipes" && is_whole) position.package = "";
       if (const auto header = package_header(text)) position.package = package_path("", *header);
     }
+    if (loading_.empty()) read_search_path(body);
     std::vector<Entry> entries = take_defaults(body, position);
     if (loading_.empty()) append_groups(entries);
     loading_.push_back(source.identity());
@@ -375,6 +390,7 @@ class Composer {
   std::vector<Override>& overrides_;
   Choices& choices_;
   std::optional<fs::path> recipe_folder_;
+  std::vector<fs::path> search_path_;
   std::map<std::string, Entry> list_overrides_;
   std::vector<std::string> loading_;
   std::vector<ConfigValue> pieces_;

@@ -79,6 +79,7 @@ def learned(tokenizer, side):
             ["model.data.columns={prompt: q, chosen: w, rejected: l}"],
         ),
         ({"q": "abc", "chosen": "yes", "rejected": "no"}, ASKED, ["model.data.columns.prompt=q"]),
+        ({"prompt": "abc", "pst_completion": "yes", "neg_completion": "no"}, ASKED, []),
     ],
     ids=[
         "trl",
@@ -91,6 +92,7 @@ def learned(tokenizer, side):
         "openai",
         "named",
         "named-prompt",
+        "llmft",
     ],
 )
 def test_each_shape_gives_the_templates_own_ids(braise, tokenizer, record, before, overrides):

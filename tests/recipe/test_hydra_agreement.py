@@ -393,3 +393,20 @@ chosen: ${hydra:runtime.choices.db} ${hydra:runtime.choices.server/cache}
 )
 def test_defaults_lists(braise, tmp_path, name, overrides):
     assert_agrees(braise, write_files(tmp_path, GROUPS), overrides, name)
+
+
+def test_parts_on_the_roots_search_path(braise, tmp_path, monkeypatch):
+    """Some releases of upstream's v2 compose their recipes in this way."""
+    root = "defaults: [_self_, {recipes: tuning/mine}]\nhydra: {searchpath: ['file://all/recipes/tuning']}\n"
+    files = {
+        "config.yaml": root,
+        "first.yaml": "# @package recipes\nfound: beside the root\n",
+        "recipes/tuning/first.yaml": "# @package recipes\nfound: on the path\n",
+        "recipes/tuning/mine.yaml": "defaults: [/first, /shared/rate, /shared/bare]\nargs: {seed: 1}\n",
+        "recipes/tuning/shared/rate.yaml": "# @package recipes.args\nrate: 0.5\nseed: 2\n",
+        "recipes/tuning/shared/bare.yaml": "depth: 3\n",
+    }
+    folder = write_files(tmp_path / "clone/all", files)
+    monkeypatch.chdir(folder.parent)
+    assert_agrees(braise, folder)
+    assert braise.json("config", "--config-path", folder)["recipes"]["args"] == {"rate": 0.5, "seed": 1}

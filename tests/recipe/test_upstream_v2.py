@@ -3,6 +3,8 @@
 import json
 
 import pytest
+import yaml
+from support.clusters.kubernetes import container_of, read_manifests
 from support.programs import write_json_lines
 from support.upstream_v2 import missing_family, recipe_file, recipe_files, save_stand_in
 
@@ -25,6 +27,19 @@ def inputs(braise, path):
     return [f"model.hf_model_name_or_path={base}", f"model.data.train_dir={rows}"]
 
 
+def gpus_asked_for(job):
+    nodes = job["spec"]["pytorchReplicaSpecs"]["Worker"]["replicas"]
+    return nodes, int(container_of(job)["resources"]["limits"]["nvidia.com/gpu"])
+
+
+def gpus_written(path):
+    written = yaml.load(path.read_text(), yaml.CSafeLoader)
+    trainer = written["trainer"]
+    return trainer["num_nodes"], trainer.get("devices") or written["training_config"]["trainer"][
+        "n_gpus_per_node"
+    ]
+
+
 @pytest.mark.parametrize("pattern", ["hf_*.yaml", "llmft_*.yaml", "verl-*.yaml"])
 def test_every_file_plans_and_renders(braise, test_data, pattern):
     braise.env["PATH"] = str(braise.folder)
@@ -40,7 +55,10 @@ def test_every_file_plans_and_renders(braise, test_data, pattern):
         words[-1] = "model.data.train_dir=/data/train"
         for cluster, settings in CLUSTERS.items():
             launch = ["run", *words, f"cluster={cluster}", *settings, f"run.name=run{index}", "--dry-run"]
-            assert braise.json(*launch)["files"], (path, cluster)
+            files = braise.json(*launch)["files"]
+            assert files, (path, cluster)
+            if cluster == "k8s":
+                assert gpus_asked_for(read_manifests(files)["PyTorchJob"]) == gpus_written(path), path
 
 
 def test_the_native_form_of_every_file_has_its_plan(braise, test_data):
@@ -146,6 +164,21 @@ def test_an_override_counts_where_verls_files_say_a_thing_twice(braise, test_dat
         found["trainer"]["devices"],
         found["model"]["objective"]["max_new_tokens"],
     ) == (2, 4, 8)
+
+
+@pytest.mark.parametrize(
+    ("key_map", "columns"),
+    [
+        ("{good:chosen,bad:rejected}", {"chosen": "good", "rejected": "bad"}),
+        ("{chosen:good,rejected:bad}", {"chosen": "good", "rejected": "bad"}),
+        ("{pst_completion:chosen,neg_completion:rejected}", None),
+    ],
+)
+def test_a_key_map_names_the_sides(braise, test_data, key_map, columns):
+    steps = "training_config.datasets.preprocessor_cfgs=[{type:TrainingPOSampleConverter,key_map:%s}]"
+    assert native(braise, test_data, ON_FOUR, steps % key_map)["model"]["data"].get("columns") == columns
+    path = recipe_file(test_data, ON_FOUR)
+    assert "key_map" in braise.refuses("plan", path, *inputs(braise, path), steps % "{good:best}")
 
 
 def test_experts_are_adapted_only_if_they_are_named(braise, test_data):

@@ -24,6 +24,7 @@ const std::vector<ColumnSet> kUsualColumnSets = {
     {Shape::kTokenized, "input_ids"},
     {Shape::kPair, "chosen", "rejected", false, true},
     {Shape::kPair, "preferred_output", "non_preferred_output", false, true},
+    {Shape::kPair, "pst_completion", "neg_completion", false, true},
     {Shape::kChat, "messages"},
     {Shape::kChat, "conversations"},
     {Shape::kChat, "conversation"},

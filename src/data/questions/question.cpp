@@ -126,8 +126,9 @@ class QuestionReader {
       return field && !field->value->is_null();
     };
     if (columns_.size() > columns_.count("images") ||
-        std::ranges::any_of(
-            std::array{"messages", "conversations", "conversation", "chosen", "preferred_output"}, has))
+        std::ranges::any_of(std::array{"messages", "conversations", "conversation", "chosen",
+                                       "preferred_output", "pst_completion"},
+                            has))
       return;
     const auto* pair =
         std::ranges::find_if(kPromptColumns, has, [](const auto& names) { return names.first; });

@@ -22,6 +22,8 @@ constexpr UnusedKeys kElasticUnused[] = {
   {"scaling_timeout graceful_shutdown_timeout faulty_timeout use_graceful_shutdown replica_increment_step", kAnyValue, "For HyperPod's operator"},
 };
 
+constexpr UnusedKeys kMisplaced[] = {{"fsdp_config.state_dict_type", kAnyValue, kInternals}};
+
 constexpr DialectKey kLlmftKeys[] = {
   another_name("model_config.model_name_or_path", "model.hf_model_name_or_path"),
   another_name("model_config.lora_checkpoint_file_path", "model.peft.initial_adapter"),
@@ -43,7 +45,7 @@ constexpr DialectKey kLlmftKeys[] = {
   another_name("datasets.train_data.limit", "model.data.max_records"),
   only("datasets.data_dir", kAnyValue, "", "The data is named by each `file_path`"),
   {{"datasets.train_val_split_ratio", kTrainingShare, "0.9", "The share that trains, if there is no validation file"}},
-  {{"datasets.preprocessor_cfgs", {Type::kList}, "", "Steps that name the columns, turn thinking on or off, and limit the lengths of a preference"}},
+  {{"datasets.preprocessor_cfgs", {Type::kList}, "", "Steps that name the columns, turn thinking on or off, and limit the lengths of a preference. A chat longer than `max_len` is cut, even with `SequenceLengthFilter`"}},
 };
 
 constexpr UnusedKeys kLlmftUnused[] = {
@@ -168,31 +170,45 @@ bool translate_step_setting(Settings& settings, const std::string& name, const J
     return true;
   };
   const auto name_column = [&](const std::string& role, const Json& column) {
-    return column == role || (column.is_string() && give("columns." + role, column));
+    // The reader finds these by itself, so data with either pair of names serves.
+    const char* older = role == "chosen"     ? "pst_completion"
+                        : role == "rejected" ? "neg_completion"
+                                             : "prompt";
+    return column == role || column == older || (column.is_string() && give("columns." + role, column));
   };
   const bool is_count = value.is_number_integer() && value > 0;
-  if (value.is_null() ||
-      is_among(name, {"type", "column_names", "selected_columns", "tokens_labels", "chat_template_name"}))
+  if (value.is_null() || is_among(name, {"type", "column_names", "selected_columns", "tokens_labels",
+                                         "chat_template_name", "preference_label_key"}))
     return true;
   if (name == "prompt_key") return name_column("prompt", value);
-  if (name == "key_map")
-    return value.is_object() && name_column("chosen", value.value("chosen", Json("chosen"))) &&
-           name_column("rejected", value.value("rejected", Json("rejected")));
+  if (name == "key_map") {
+    const auto is_role = [](const Json& word) { return word == "chosen" || word == "rejected"; };
+    // Upstream maps a column to its role. The other way round can mean only one thing too.
+    return value.is_object() &&
+           std::ranges::all_of(value.get<std::map<std::string, Json>>(), [&](const auto& entry) {
+             const auto& [from, to] = entry;
+             return is_role(to) ? name_column(to, from) : is_role(from) && name_column(from, to);
+           });
+  }
+  if (is_among(name, {"completion_positive_key", "pst_completion_key"})) return name_column("chosen", value);
+  if (is_among(name, {"completion_negative_key", "neg_completion_key"}))
+    return name_column("rejected", value);
   if (name == "enable_thinking") return value.is_boolean() && give("chat_template_kwargs", {{name, value}});
   if (name == "max_prompt_length") return is_count && give("max_prompt_tokens", value);
   if (name == "max_completion_length") return is_count && give("max_answer_tokens", value);
   // A filter that is no shorter than a row leaves nothing out.
   if (name == "max_seq_length") return is_count && value >= settings.integer("model.max_context_width");
   return (name == "ignore_prompt_labels" && value == true) ||
-         (name == "add_special_tokens" && value == false);
+         (is_among(name, {"add_special_tokens", "multi_turn"}) && value == false);
 }
 
 void translate_preprocessors(Settings& settings) {
   for (const Json& step : settings.value(kPreprocessorsKey)) {
     const Json type = step.is_object() ? step.value("type", Json()) : Json();
-    if (!is_among(python_text(type), {"TrainingSFTSampleConverter", "Seq2SeqTokensProcessor", "DropColumns",
-                                      "TrainingPOSampleConverter", "ApplyChatTemplate", "SelectColumns",
-                                      "TokenizeSampleDPO", "SequenceLengthFilter"}))
+    if (!is_among(python_text(type),
+                  {"TrainingSFTSampleConverter", "Seq2SeqTokensProcessor", "DropColumns",
+                   "TrainingPOSampleConverter", "ApplyChatTemplate", "SelectColumns", "TokenizeSampleDPO",
+                   "SequenceLengthFilter", "AddPreferenceLabel", "PreferenceTrainingSampleFilter"}))
       return settings.reject(
           kPreprocessorsKey,
           "has a step of type {}, which Braise does not know; do that to the data first, and remove the step",
@@ -282,6 +298,7 @@ Dialect llmft_dialect() {
   add_fine_tuner_keys(dialect);
   dialect.add("", kElasticKeys);
   dialect.add_unused(kElasticUnused, "elastic_policy.");
+  dialect.add_unused(kMisplaced);
   dialect.add("training_config.", kLlmftKeys);
   dialect.add_unused(kLlmftUnused, "training_config.");
   dialect.add(argument(""), kArguments);

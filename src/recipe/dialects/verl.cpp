@@ -209,8 +209,14 @@ class VerlTranslation {
   int64_t steps_per_batch_ = 1;  // verl counts batches where Braise counts the optimizer's steps.
 };
 
-// The files say some things twice, and an override of either is meant to count.
+// Most files say some things twice, and an override of either is meant to count. Some say them only in verl's
+// own keys.
 void rewrite_verl(ConfigValue& root, const std::string& cluster_type, std::vector<std::string>& notes) {
+  for (const auto& [own, key] : {std::pair("trainer.nnodes", "recipes.trainer.num_nodes"),
+                                 {"trainer.n_gpus_per_node", "recipes.trainer.devices"}}) {
+    const ConfigValue* given = root.find("recipes." + verl_key(own));
+    if (!is_unset(given) && root.find(key) == nullptr) put(root, key, *given);
+  }
   rewrite_fine_tuner_keys(root, cluster_type, notes);
   const std::pair<std::string, std::string> repeats[] = {
       {"ray_cluster.worker_nodes.replicas", "trainer.num_nodes"},
