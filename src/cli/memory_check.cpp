@@ -50,17 +50,6 @@ void warn_of_idle_gpus(const Workload& workload) {
                             workload.tasks_per_node, cluster.instance.accelerators, cluster.instance.name));
 }
 
-// Ranks without a row compute on padding, so that the run trains the same.
-void warn_of_ranks_without_rows(const Job& job) {
-  const int64_t rows = job.objective.grpo ? step_documents(job) : job.batch.global_rows;
-  const int64_t ranks = job.parallel.data();
-  if (rows >= ranks) return;
-  print_warning(
-      fmt::format("a step has {} for {} data-parallel ranks, so {} of them would do no useful work; raise "
-                  "model.global_batch_size, or lower trainer.num_nodes",
-                  count_of(rows, "row"), ranks, ranks - rows));
-}
-
 // Nothing is said of hardware that is not known.
 void check_job_fits(const LoadedRecipe& loaded) {
   const Job& job = loaded.job;
@@ -76,6 +65,17 @@ void check_job_fits(const LoadedRecipe& loaded) {
 }
 
 }  // namespace
+
+void warn_of_ranks_without_rows(const Job& job) {
+  const int64_t rows = job.objective.grpo ? step_documents(job) : job.batch.global_rows;
+  const int64_t ranks = job.parallel.data();
+  if (rows >= ranks) return;
+  print_warning(
+      fmt::format("a step has {} for {} data-parallel ranks, so {} of them would do no useful work; raise "
+                  "model.global_batch_size, or lower {}",
+                  count_of(rows, "row"), ranks, ranks - rows,
+                  job.parallel.nodes > 1 ? "trainer.num_nodes" : "trainer.devices"));
+}
 
 Machine machine_to_plan_for(const LoadedRecipe& loaded) {
   const Job& job = loaded.job;

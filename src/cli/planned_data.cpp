@@ -22,15 +22,15 @@ void refuse_if_large(const DataSpec& data) {
   if (bytes > kMostBytesPlanned) refuse("it has more than {} MiB", kMostBytesPlanned >> 20);
 }
 
-// A micro-batch is filled by its tokens, so it holds more rows when they are short.
-Job with_mean_documents(Job job, const SplitCounts& counts) {
+MeanRows mean_rows(const Job& job, const SplitCounts& counts) {
   const int64_t documents = counts.rows * (job.objective.rows() == RowKind::kPair ? 2 : 1);
   const int64_t answer = job.objective.grpo ? job.objective.grpo->max_new_tokens : 0;
-  const int64_t mean =
+  const int64_t tokens =
       std::clamp<int64_t>(divide_up(counts.tokens, documents) + answer, 1, job.data.row_length);
-  job.batch.micro_rows *= job.data.row_length / mean;
-  job.data.row_length = mean;
-  return job;
+  const auto share = [](int64_t part, int64_t whole) {
+    return std::min(1.0, static_cast<double>(part) / static_cast<double>(whole));
+  };
+  return {tokens, job.objective.grpo ? share(answer, tokens) : share(counts.labelled_tokens, counts.tokens)};
 }
 
 }  // namespace
@@ -56,23 +56,7 @@ PlannedData settle_from_data(LoadedRecipe& loaded) {
   choose_steps(job, loaded.choices, prepared.train.rows, prepared.train.tokens);
   settle_step_counts(job, prepared.train.rows);
   loaded.job = job;
-  const Job typical = with_mean_documents(job, prepared.train);
-  const auto share = [](int64_t part, int64_t whole) {
-    return std::min(1.0, static_cast<double>(part) / static_cast<double>(whole));
-  };
-  return {typical, job.objective.grpo ? share(job.objective.grpo->max_new_tokens, typical.data.row_length)
-                                      : share(prepared.train.labelled_tokens, prepared.train.tokens)};
-}
-
-TokenShares token_shares(const PlannedData& data, const Machine& machine) {
-  const double labelled = data.labelled_share;
-  if (!data.typical || !may_share_prefixes(*data.typical, !machine.accelerated, /*training=*/true))
-    return {.labelled = labelled};
-  const ObjectiveSpec& objective = data.typical->objective;
-  const int64_t answers = objective.grpo                       ? objective.grpo->samples
-                          : objective.rows() == RowKind::kPair ? 2
-                                                               : 1;
-  return {labelled + (1 - labelled) / static_cast<double>(answers), labelled};
+  return {mean_rows(job, prepared.train)};
 }
 
 }  // namespace braise

@@ -36,6 +36,9 @@ std::optional<LoadedRecipe> load_by_own_dimensions(const LoadedRecipe& loaded, R
 // The cluster's instance, or the one that a local recipe is evidently written for; otherwise this machine.
 Machine machine_to_plan_for(const LoadedRecipe& loaded);
 
+// Ranks without a row compute on padding, so that the run trains the same.
+void warn_of_ranks_without_rows(const Job& job);
+
 // The overrides that turn the job into `candidate`.
 std::vector<std::string> overrides_for(const Candidate& candidate, const LoadedRecipe& loaded);
 

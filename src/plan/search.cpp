@@ -40,8 +40,8 @@ double middle_seconds(const Candidate& candidate) {
 
 class Search {
  public:
-  Search(const Job& job, const Machine& machine)
-      : job_(job), machine_(with_some_speed(machine)), flops_(job) {
+  Search(const Job& job, const Machine& machine, const MeanRows& mean)
+      : job_(job), machine_(with_some_speed(machine)), flops_(job), mean_(mean) {
     job_.compute.recompute = Recompute::kAuto;
   }
 
@@ -114,20 +114,19 @@ class Search {
     if (memory.total() > kUsableShare * machine_.memory_bytes ||
         host_bytes > kHostShare * machine_.memory_bytes)
       return false;
-    const Candidate candidate{layout,
-                              job_.batch.micro_rows,
-                              job_.compute.offload_activations,
-                              memory,
-                              estimate_step(job_, machine_, holdings, layers_[key], flops_, recompute),
-                              job_.optimizer,
-                              job_.compute.fp8.has_value()};
+    const StepTime time = mean_.tokens > 0
+                              ? estimate_mean_step(job_, mean_, machine_, holdings, recompute)
+                              : estimate_step(job_, machine_, holdings, layers_[key], flops_, recompute);
+    const Candidate candidate{layout, job_.batch.micro_rows, job_.compute.offload_activations, memory,
+                              time,   job_.optimizer,        job_.compute.fp8.has_value()};
     if (!best_ || middle_seconds(candidate) < middle_seconds(*best_)) best_ = candidate;
     return true;
   }
 
   Job job_;  // With the layout that is being tried.
   Machine machine_;
-  StepFlops flops_;
+  StepFlops flops_;  // Of full rows.
+  MeanRows mean_;
   std::map<std::pair<int64_t, int64_t>, Holdings> holdings_;
   std::map<std::tuple<int64_t, int64_t, int64_t>, LayerMemory> layers_;
   std::optional<Candidate> best_;
@@ -136,11 +135,12 @@ class Search {
 
 }  // namespace
 
-std::vector<Candidate> search_layouts(const Job& job, const Machine& machine) {
-  return Search(job, machine).run(job.parallel.nodes);
+std::vector<Candidate> search_layouts(const Job& job, const Machine& machine, const MeanRows& mean) {
+  return Search(job, machine, mean).run(job.parallel.nodes);
 }
 
-std::vector<Candidate> fit_with_smaller_optimizer(const Job& job, const Machine& machine) {
+std::vector<Candidate> fit_with_smaller_optimizer(const Job& job, const Machine& machine,
+                                                  const MeanRows& mean) {
   enum Saving : unsigned { kOffload = 1, kEightBits = 2, kNarrowMasters = 4, kNoFp8 = 8, kAll = 15 };
   const OptimizerSpec& own = job.optimizer;
   const unsigned possible = (machine.accelerated && !own.offload ? kOffload : 0U) |
@@ -157,7 +157,7 @@ std::vector<Candidate> fit_with_smaller_optimizer(const Job& job, const Machine&
     smaller.optimizer.bf16_masters |= includes(kNarrowMasters);
     if (includes(kEightBits)) smaller.optimizer.name = OptimizerKind::kAdamW8Bit;
     if (includes(kNoFp8)) smaller.compute.fp8.reset();
-    const std::vector<Candidate> layouts = search_layouts(smaller, machine);
+    const std::vector<Candidate> layouts = search_layouts(smaller, machine, mean);
     if (layouts.empty()) continue;
     found.push_back(layouts.front());
     enough.push_back(savings);
@@ -166,7 +166,7 @@ std::vector<Candidate> fit_with_smaller_optimizer(const Job& job, const Machine&
 }
 
 std::optional<Candidate> fit_on_fewest_nodes(const Job& job, const Machine& machine) {
-  Search search(job, machine);
+  Search search(job, machine, {});
   for (int64_t nodes = 1; nodes <= kMostNodes; nodes += nodes < kEveryCountUpTo ? 1 : nodes) {
     if (const std::vector<Candidate> found = search.run(nodes); !found.empty()) return found.front();
   }

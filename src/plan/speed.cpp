@@ -200,6 +200,18 @@ double executed_flops(const Job& job, const Machine& machine, const StepFlops& f
   return linear / speedup + flops.attention + flops.head + again + tower_again + flops.frozen;
 }
 
+// The rows of a pair or of a group are taken to differ only in their labelled tokens.
+TokenShares token_shares(const Job& job, const MeanRows& mean, const Machine& machine) {
+  const double labelled = mean.labelled_share;
+  if (mean.tokens == 0 || !may_share_prefixes(job, !machine.accelerated, /*training=*/true))
+    return {.labelled = labelled};
+  const ObjectiveSpec& objective = job.objective;
+  const int64_t answers = objective.grpo                       ? objective.grpo->samples
+                          : objective.rows() == RowKind::kPair ? 2
+                                                               : 1;
+  return {labelled + (1 - labelled) / static_cast<double>(answers), labelled};
+}
+
 }  // namespace
 
 StepFlops::StepFlops(const Job& job, const TokenShares& shares) {
@@ -270,21 +282,37 @@ StepTime estimate_step(const Job& job, const Machine& machine, const Holdings& h
 
 std::vector<std::string> speed_assumptions(const Job& job, const Machine& machine) {
   const Efficiency efficiency = machine.accelerated ? kAccelerator : kCpu;
-  return {
-      job.objective.grpo ? "Every prompt and answer is as long as it may be, and no group is skipped."
-      : job.objective.rows() == RowKind::kPair
-          ? "Both sides of every pair are as long as they may be."
-          : "Every row is one full document, and every token is learned.",
-      fmt::format("Arithmetic runs at {:.0f}% to {:.0f}% of {:.4g} TFLOP/s a rank{}.", 100 * efficiency.low,
-                  100 * efficiency.high, machine.peak_flops / 1e12,
-                  machine.accelerated ? fmt::format(", and FP8 linear layers {}x as fast", kFp8Speedup) : ""),
-      fmt::format("Collectives get {:.0f} GB/s within a node, and a node's network {:.0f} GB/s.{}",
-                  machine.link_within_node / 1e9, machine.network_of_node / 1e9,
-                  machine.accelerated
-                      ? fmt::format(" Offloading gets {:.0f} GB/s.", kHostLinkBytesPerSecond / 1e9)
-                      : ""),
-      "Traffic that overlaps is wholly hidden at the fast end, and not at all at the slow end.",
-      "Start-up, validation, saving and failures are left out."};
+  return {job.objective.grpo ? "Every prompt and answer is as long as it may be, and no group is skipped."
+          : job.objective.rows() == RowKind::kPair
+              ? "Both sides of every pair are as long as they may be."
+              : "Every row is one full document, and every token is learned.",
+          fmt::format("Arithmetic runs at {:.0f}% to {:.0f}% of {:.4g} TFLOP/s a rank{}.",
+                      100 * efficiency.low, 100 * efficiency.high, machine.peak_flops / 1e12,
+                      machine.accelerated && job.compute.fp8
+                          ? fmt::format(", and FP8 linear layers {}x as fast", kFp8Speedup)
+                          : ""),
+          fmt::format("Collectives get {:.0f} GB/s within a node, and a node's network {:.0f} GB/s.{}",
+                      machine.link_within_node / 1e9, machine.network_of_node / 1e9,
+                      machine.accelerated
+                          ? fmt::format(" Offloading gets {:.0f} GB/s.", kHostLinkBytesPerSecond / 1e9)
+                          : ""),
+          "Traffic that overlaps is wholly hidden at the fast end, and not at all at the slow end.",
+          "Start-up, validation, saving and failures are left out."};
+}
+
+Job with_mean_rows(Job job, const MeanRows& mean) {
+  if (mean.tokens == 0) return job;
+  job.batch.micro_rows *= job.data.row_length / mean.tokens;
+  job.data.row_length = mean.tokens;
+  return job;
+}
+
+StepTime estimate_mean_step(const Job& job, const MeanRows& mean, const Machine& machine,
+                            const Holdings& holdings, const RecomputePlan& recompute) {
+  const Job timed = with_mean_rows(job, mean);
+  return estimate_step(timed, machine, holdings,
+                       layer_memory(timed, value_bytes(timed, machine), machine.accelerated),
+                       StepFlops(timed, token_shares(timed, mean, machine)), recompute);
 }
 
 }  // namespace braise

@@ -52,4 +52,16 @@ StepTime estimate_step(const Job& job, const Machine& machine, const Holdings& h
 // What the estimate rests on, a sentence each.
 std::vector<std::string> speed_assumptions(const Job& job, const Machine& machine);
 
+// The rows of real data are often far from full.
+struct MeanRows {
+  int64_t tokens = 0;         // Of a document. 0: the data was not read, so every row is full.
+  double labelled_share = 1;  // Of those tokens.
+};
+
+// A micro-batch is filled by its tokens, so it holds more rows when they are short.
+Job with_mean_rows(Job job, const MeanRows& mean);
+
+StepTime estimate_mean_step(const Job& job, const MeanRows& mean, const Machine& machine,
+                            const Holdings& holdings, const RecomputePlan& recompute);
+
 }  // namespace braise

@@ -249,6 +249,11 @@ def test_data_that_is_at_hand_gives_the_runs_own_batch_and_steps(braise, name):
 
     layouts = braise.json("plan", *words[:-1], "--auto", "instance_type=p5.48xlarge")["layouts"]
     assert layouts and "global_batch_size" not in str(layouts)
+    on_p5 = ["plan", *words, "instance_type=p5.48xlarge", "trainer.devices=8"]
+    for layout in braise.json(*on_p5, "--auto")["layouts"]:
+        speed = braise.json(*on_p5, *layout["overrides"])["estimate"]["tokens_per_second"]
+        assert layout["estimate"]["tokens_per_second"] == pytest.approx(speed), layout["overrides"]
+    assert "no useful work" in braise(*on_p5).stderr
     (braise.folder / "data.jsonl").write_text("{broken")
     assert "The data does not count here: " in braise("plan", *words).stdout
 

@@ -67,11 +67,6 @@ std::string rounded_count(double value) {
   return format_count(whole(std::round(value / unit) * unit));
 }
 
-Job with_layout_of(const Job& planned, Job job) {
-  job.parallel = planned.parallel;
-  return job;
-}
-
 class Plan {
  public:
   Plan(const LoadedRecipe& loaded, const PlannedData& data, double hourly_price)
@@ -82,17 +77,16 @@ class Plan {
         holdings_(measure_holdings(job_)),
         layer_(layer_memory(job_, value_bytes(job_, machine_), machine_.accelerated)),
         predicted_(predict(job_, machine_, holdings_, layer_)),
-        timed_(data.typical ? with_layout_of(job_, *data.typical) : job_),
-        has_read_data_(data.typical.has_value()),
-        time_(estimate_step(timed_, machine_, holdings_,
-                            layer_memory(timed_, value_bytes(timed_, machine_), machine_.accelerated),
-                            StepFlops(timed_, token_shares(data, machine_)), predicted_.recompute)),
+        mean_(data.mean),
+        timed_(with_mean_rows(job_, mean_)),
+        has_read_data_(mean_.tokens > 0),
+        time_(estimate_mean_step(job_, mean_, machine_, holdings_, predicted_.recompute)),
         parameters_(count_parameters(describe_model(job_.model.architecture, job_.lora))),
         assumptions_(speed_assumptions(job_, machine_)) {
     if (has_read_data_)
       assumptions_.front() = fmt::format(
           "Time is for rows of the data's mean, {} tokens, {:.0f}% of them learned. Memory is for full rows.",
-          format_count(timed_.data.row_length), 100 * data.labelled_share);
+          format_count(timed_.data.row_length), 100 * mean_.labelled_share);
     if (!data.assumption.empty()) assumptions_.push_back(data.assumption);
     if (!fits()) remedies_.emplace(loaded.job, machine_);
     if (loaded.meant_instance.chip == Chip::kTrainium)
@@ -103,9 +97,9 @@ class Plan {
   // `resets` are overrides that the job was loaded with, and that the user did not give.
   void search(int64_t most, const Words& resets) {
     resets_ = resets;
-    layouts_ = search_layouts(loaded_.job, machine_);
+    layouts_ = search_layouts(loaded_.job, machine_, mean_);
     shrinks_ = layouts_->empty();
-    if (shrinks_) layouts_ = fit_with_smaller_optimizer(loaded_.job, machine_);
+    if (shrinks_) layouts_ = fit_with_smaller_optimizer(loaded_.job, machine_, mean_);
     if (std::ssize(*layouts_) > most) layouts_->resize(most);
   }
 
@@ -141,7 +135,7 @@ class Plan {
     for (const Candidate& found : *layouts_) {
       json["layouts"].push_back({{"overrides", overrides(found)},
                                  {"memory_bytes", memory_json(found.memory)},
-                                 {"estimate", estimate_json(job_, machine_, found.time, price_)}});
+                                 {"estimate", estimate_json(timed_, machine_, found.time, price_)}});
     }
     return json;
   }
@@ -233,7 +227,7 @@ class Plan {
     std::string text = shrinks_ ? "\nLayouts with a smaller optimizer, from the least change to the most\n"
                                 : "\nThe best layouts at this global batch, by the estimate\n";
     for (const Candidate& found : layouts) {
-      const Json speed = estimate_json(job_, machine_, found.time, price_)["tokens_per_second"];
+      const Json speed = estimate_json(timed_, machine_, found.time, price_)["tokens_per_second"];
       text +=
           fmt::format("  {}{}\n    {}\n", speed.is_null() ? "" : span(speed, rounded_count) + " tokens/s in ",
                       gigabytes(found.memory.total()), fmt::join(overrides(found), " "));
@@ -248,6 +242,7 @@ class Plan {
   Holdings holdings_;
   LayerMemory layer_;
   Prediction predicted_;
+  MeanRows mean_;
   Job timed_;  // With rows as long as the data's are.
   bool has_read_data_;
   StepTime time_;
@@ -289,6 +284,7 @@ int plan(const Invocation& invocation) {
   auto [loaded, resets] =
       searches ? load_for_search(arguments) : std::pair(load_for_planning(arguments), Words());
   const PlannedData data = settle_from_data(loaded);
+  if (data.mean.tokens > 0) warn_of_ranks_without_rows(loaded.job);
   Plan plan(loaded, data, price);
   if (searches) plan.search(most, resets);
   invocation.print(plan.json(), plan.text());
