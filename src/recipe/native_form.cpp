@@ -95,10 +95,7 @@ ModelSource remembering(const ModelSource& source) {
   return same;
 }
 
-}  // namespace
-
-Json shortest_native_form(const ConfigValue& tree, const ModelSource& source,
-                          std::vector<std::string>& warnings) {
+Json shortest_recipe(const ConfigValue& tree, const ModelSource& source, std::vector<std::string>& warnings) {
   NativeValues values = translated_values(tree, warnings);
   const ModelSource models = remembering(source);
   Json wanted = outcome_of(tree, models);
@@ -124,6 +121,18 @@ Json shortest_native_form(const ConfigValue& tree, const ModelSource& source,
     }
   }
   return as_recipe(values);
+}
+
+}  // namespace
+
+Json shortest_native_form(const ConfigValue& tree, const ModelSource& source,
+                          std::vector<std::string>& warnings) {
+  Json recipe = shortest_recipe(tree, source, warnings);
+  // Such a file's count gives way to the hardware, and a native file's would not.
+  if (dialect_of(tree).devices_give_way && value_at(recipe, "trainer.devices") > 1 &&
+      !is_override(tree.find("recipes.trainer.devices")))
+    recipe["trainer"]["devices"] = "auto";
+  return recipe;
 }
 
 }  // namespace braise

@@ -154,6 +154,12 @@ def test_the_native_form_keeps_what_bears_on_data_that_is_yet_to_be_named(braise
     assert "cannot be read here" in result.stderr and "Qwen/Qwen3-8B" in result.stdout
 
 
+def test_the_native_forms_devices_follow_the_hardware_as_the_files_do(braise, test_data):
+    (braise.folder / "native.yaml").write_text(json.dumps(native(braise, test_data, SFT)))
+    for hardware, ranks in [("trainer.accelerator=cpu", 1), ("instance_type=g5.12xlarge", 4)]:
+        assert braise.json("plan", "native.yaml", hardware)["world_size"] == ranks
+
+
 def test_an_override_counts_where_verls_files_say_a_thing_twice(braise, test_data):
     words = ["data.max_response_length=8", "trainer.nnodes=2", "trainer.n_gpus_per_node=4"]
     found = native(
