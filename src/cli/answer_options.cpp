@@ -10,6 +10,8 @@ namespace braise {
 namespace {
 
 constexpr int64_t kMostSamples = 4096;
+constexpr const char* kColumnForms =
+    "text=NAME, messages=NAME, prompt=NAME,completion=NAME or prompt=NAME,chosen=NAME,rejected=NAME";
 constexpr auto kBetweenLooks = std::chrono::milliseconds(20);
 
 ColumnNames parse_columns(const std::string& text, bool prompts_suffice) {
@@ -23,8 +25,9 @@ ColumnNames parse_columns(const std::string& text, bool prompts_suffice) {
   const bool single =
       columns.size() == 1 && (named("text") || named("messages") || (prompts_suffice && named("prompt")));
   const bool pair = columns.size() == 2 && named("prompt") && named("completion");
-  if (!columns.empty() && !single && !pair)
-    refuse("--columns must be text=NAME, messages=NAME or prompt=NAME,completion=NAME, not '{}'", text);
+  const bool sides = named("chosen") && named("rejected") && columns.size() == (named("prompt") ? 3 : 2);
+  if (!columns.empty() && !single && !pair && !sides)
+    refuse("--columns must be {}, not '{}'", kColumnForms, text);
   return columns;
 }
 
@@ -32,7 +35,7 @@ ColumnNames parse_columns(const std::string& text, bool prompts_suffice) {
 
 std::vector<Option> with_answer_options(std::vector<Option> own, const AnswerSettings& usual) {
   const std::vector<Option> shared = {
-      {"--columns", "ROLE=NAME,...", "text=NAME, messages=NAME or prompt=NAME,completion=NAME"},
+      {"--columns", "ROLE=NAME,...", kColumnForms},
       {"--ignore-fields", "NAME,...", "Fields of the records that the model need not see"},
       {"--max-records", "N", "Read only the first N records"},
       {"--system", "TEXT", "A system message for the chat template"},
@@ -95,6 +98,25 @@ std::string data_path(const Invocation& invocation) {
                               : fs::absolute(name);
 }
 
+std::string in_option_words(std::string message, const Invocation& invocation) {
+  constexpr std::string_view kIgnore = "set model.data.ignored_fields=[";
+  if (message.find(kIgnore) != std::string::npos && message.ends_with(']')) message.pop_back();
+  constexpr std::string_view kAsked = "which model.data.columns asks for";
+  if (!invocation.has("--columns") && message.find(kAsked) != std::string::npos) {
+    message = with_replacements(message, {{kAsked, "which the run trained on"}}) +
+              ". Name this file's own with --columns prompt=NAME,completion=NAME";
+  }
+  return with_replacements(message,
+                           {{kIgnore, "add --ignore-fields "},
+                            {"model.data.columns.prompt=NAME model.data.columns.completion=NAME",
+                             "--columns prompt=NAME,completion=NAME"},
+                            {"model.data.columns.prompt and model.data.columns.completion", "--columns"},
+                            {"model.data.columns.", "--columns "},
+                            {"model.data.columns", "--columns"},
+                            {"model.data.val_dir", "--data"},
+                            {"to train on", "to read"}});
+}
+
 std::vector<Question> questions_of(const Invocation& invocation, const Respondent& model, bool with_choices) {
   Job job = model.job;
   const QuestionRules rules{job, *model.tokenizer, model.style, with_choices};
@@ -104,19 +126,7 @@ std::vector<Question> questions_of(const Invocation& invocation, const Responden
     job.data.skip_bad_records = false;  // Each record is owed an answer.
     return read_questions(data_path(invocation), rules, limit);
   } catch (const InputError& error) {
-    std::string message = error.what();
-    constexpr std::string_view kIgnore = "set model.data.ignored_fields=[";
-    if (const size_t at = message.find(kIgnore); at != std::string::npos && message.ends_with(']'))
-      message.pop_back();
-    throw InputError(with_replacements(
-        message, {{kIgnore, "add --ignore-fields "},
-                  {"model.data.columns.prompt=NAME model.data.columns.completion=NAME",
-                   "--columns prompt=NAME,completion=NAME"},
-                  {"model.data.columns.prompt and model.data.columns.completion", "--columns"},
-                  {"model.data.columns.", "--columns "},
-                  {"model.data.columns", "--columns"},
-                  {"model.data.val_dir", "--data"},
-                  {"to train on", "to read"}}));
+    throw InputError(in_option_words(error.what(), invocation));
   }
 }
 

@@ -26,4 +26,7 @@ std::vector<Question> questions_of(const Invocation& invocation, const Responden
 // Runs an engine until all are answered. With a `scorer`, to which `answering` submits, until all are scored.
 void run_answering(const Respondent& model, Answering& answering, Scorer* scorer = nullptr);
 
+// A message about the records of --data, with options where it names the keys of a recipe.
+std::string in_option_words(std::string message, const Invocation& invocation);
+
 }  // namespace braise

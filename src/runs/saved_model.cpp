@@ -164,6 +164,9 @@ SavedModel identify(const std::string& name, const std::string& base_model) {
     if (holds(path, kManifestFile) && !holds(path, kJobFile)) return from_checkpoint(fs::canonical(path));
     if (holds(path, kJobFile)) return from_run(fs::canonical(path));
   }
+  if (name.ends_with(".gguf"))
+    refuse("{} is for llama.cpp, and Braise only writes such files; name the run or model that it came from",
+           name);
   if (is_present(name)) {
     refuse(
         "{} is not the folder of a run, a checkpoint, a model or an adapter: it holds no {}, manifest.json, "

@@ -129,7 +129,8 @@ def test_an_adapter_is_merged(braise, tmp_path, llama):
     assert abs(math.log(ours / untuned)) > 0.01
     written = braise.json("export", "adapter", "--format", "gguf")
     (file,) = (tmp_path / written["path"]).glob("*.gguf")
-    assert "README.md" in written["files"]
+    assert "\nlibrary_name: gguf\n" in file.with_name("README.md").read_text()
+    assert "only writes such files" in braise.refuses("eval", file)
     assert their_perplexity(file, text) == pytest.approx(ours, rel=0.003)
 
 

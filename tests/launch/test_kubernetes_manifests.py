@@ -171,7 +171,9 @@ def test_results_go_to_the_claim_and_other_paths_are_reported(braise):
         "+trainer.limit_val_batches=1",
         "+model.objective.reward={python:reward.py}",
     ]
-    assert "image must hold" not in braise(*run_words(braise, CLAIM, *scored)).stderr
+    said = braise(*run_words(braise, CLAIM, *scored)).stderr
+    assert "image must hold" not in said and "copy it" not in kept
+    assert re.search(r"look for model.objective.reward in /data/ .*copy it there", said)
 
 
 @pytest.mark.parametrize(

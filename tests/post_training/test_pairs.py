@@ -261,6 +261,22 @@ def test_eval_ranks_the_sides_of_pairs_as_transformers_does(braise, tokenizer):
     assert "`rejected`" in said and "not used" not in said
 
 
+def test_eval_takes_other_columns_than_the_run_had(braise):
+    def renamed(names):
+        return [dict(zip(names, (f"q{at}", "yes", "no"), strict=True)) for at in range(4)]
+
+    named = "model.data.columns={prompt: q, chosen: w, rejected: l}"
+    run = post_training(
+        braise, "run", renamed("qwl"), *objective("dpo"), named, "trainer.max_steps=1"
+    ).train()
+    write_json_lines(braise.folder / "other.jsonl", renamed("abc"))
+    words = ["eval", run.folder, "--data", "other.jsonl"]
+    for more in ([], ["--reward", "exact"]):
+        said = braise.refuses(*words, *more)
+        assert "which the run trained on" in said and "with --columns" in said
+    assert braise.json(*words, "--columns", "prompt=a,chosen=b,rejected=c")["pairs"] == 4
+
+
 def test_dpo_goes_on_from_a_fine_tuning_run(braise):
     write_json_lines(braise.folder / "pairs.jsonl", pairs(8))
     data = ["model.data.train_dir=pairs.jsonl", "trainer.max_steps=1"]

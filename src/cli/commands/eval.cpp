@@ -161,7 +161,7 @@ int evaluate(const Invocation& invocation) {
   const std::string obstacle =
       refusal_of([&] { has_chosen_sides = prepare_rows(model, invocation, scratch.path()); });
   if (!scores && !obstacle.empty())
-    refuse("{}{}", obstacle,
+    refuse("{}{}", invocation.has("--data") ? in_option_words(obstacle, invocation) : obstacle,
            has_only_prompts ? "\nPrompts have no loss; to score the model's answers, add --reward" : "");
   Json result = obstacle.empty() ? run_evaluation(model.job) : Json::object();
   // Other records would be held out of pairs than were of their chosen sides.

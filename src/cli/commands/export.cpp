@@ -147,7 +147,12 @@ int export_model(const Invocation& invocation) {
     for (const std::string& file : file_names(written)) fs::rename(written / file, folder.staging() / file);
     fs::remove(written);
   }
-  if (!is_one_file) write_file(folder.staging() / kModelCard, card);
+  if (!is_one_file) {
+    write_file(folder.staging() / kModelCard,
+               as_gguf
+                   ? with_replacements(card, {{"\nlibrary_name: transformers\n", "\nlibrary_name: gguf\n"}})
+                   : card);
+  }
   const std::vector<std::string> files = file_names(folder.staging());
   check_is_free();  // Exporting a large model takes a while.
   if (is_one_file) {

@@ -1,6 +1,7 @@
 // What can be checked of a Kubernetes job without the cluster: image, volumes and texts.
 #include <algorithm>
 
+#include "base/folders.h"
 #include "base/strings.h"
 #include "cluster/kubernetes/kubectl.h"
 #include "cluster/kubernetes/kubernetes.h"
@@ -35,7 +36,15 @@ void check_paths(Submission& submission, const KubernetesSettings& settings,
     if (named.key == "base_results_dir" ||
         is_in_bucket(submission.configuration, named.key == kRunDirKey ? kCheckpointDirKey : named.key))
       continue;
-    if (is_mounted(named.path, submission.work_dir, named.output ? lasting : mounted)) continue;
+    if (is_mounted(named.path, submission.work_dir, named.output ? lasting : mounted)) {
+      const fs::path in_pod = (fs::path(submission.work_dir) / named.path).lexically_normal();
+      if (!named.output && is_present(named.path) && !is_present(in_pod))
+        warnings.push_back(
+            fmt::format("the pods look for {} in {} on their volume, and see no file of this machine; copy "
+                        "it there first",
+                        named.key, in_pod.string()));
+      continue;
+    }
     warnings.push_back(
         named.output
             ? fmt::format("{} is {}, which is on no volume that the pods can write, so all that is saved "

@@ -229,7 +229,7 @@ std::string explain_unknown_columns(const std::vector<std::string>& names, const
   return fmt::format(
       "{}the columns ({}) are not the usual ones. Say which to train on, with model.data.columns.text=NAME, "
       "model.data.columns.messages=NAME, or model.data.columns.prompt=NAME "
-      "model.data.columns.completion=NAME",
+      "model.data.columns.completion=NAME. Preferences have `chosen` and `rejected` in place of `completion`",
       half, found);
 }
 
