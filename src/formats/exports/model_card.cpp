@@ -161,9 +161,11 @@ std::string loading_code(const Job& job) {
   if (has_own_config)
     code += fmt::format("    config = transformers.AutoConfig.from_pretrained(f\"{{adapter}}/{}\")\n",
                         kBaseConfig);
-  code += fmt::format("    base = transformers.AutoModelFor{}.from_pretrained(name{})\n",
+  code += fmt::format("    base = transformers.AutoModelFor{}.from_pretrained(name{}{})\n",
                       model.vision || !model.wrapper.empty() ? "ImageTextToText" : "CausalLM",
-                      has_own_config ? ", config=config" : "");
+                      has_own_config ? ", config=config" : "",
+                      // Its usual attention leaves out the cap on scores, with which the model trained.
+                      model.score_cap > 0 ? ", attn_implementation=\"eager\"" : "");
   if (model.vocab != stored_architecture(job.model).vocab)
     code += fmt::format("    base.resize_token_embeddings({})\n", model.vocab);
   if (!job.model.assets_dir.empty())
