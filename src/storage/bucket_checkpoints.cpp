@@ -181,7 +181,17 @@ void BucketCheckpoints::check_is_ours(const Manifest& stored) const {
 void BucketCheckpoints::restore_metrics(bool replace) const {
   const fs::path file = fs::path(job_.output.run_dir) / kMetricsFile;
   if (place_.rank != 0 || (!replace && fs::exists(file))) return;
-  if (const auto object = bucket_.find(kMetricsFile)) bucket_.download(*object, file);
+  const std::optional<S3Object> object = bucket_.find(kMetricsFile);
+  if (!object) return;
+  try {
+    bucket_.download(*object, file);
+  } catch (const std::runtime_error&) {
+    // A job that has lost the address may wake and end its one upload of them. Either version will do, since
+    // the engine drops the lines past its step.
+    const std::optional<S3Object> later = bucket_.find(kMetricsFile);
+    if (!later || later == object) throw;
+    bucket_.download(*later, file);
+  }
 }
 
 // Another host has trained on since this one exported. That export must not pass for the run's last, nor

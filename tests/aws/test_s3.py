@@ -412,6 +412,32 @@ def test_an_old_host_does_not_pass_its_export_off_as_the_last(site):
     assert site.get("final/model.safetensors") == weights(old.run) == weights(new.run)
 
 
+def test_a_late_write_of_the_metrics_does_not_stop_the_heir(site):
+    """A job that was paused in an upload ends that request when it wakes."""
+    site.host("first")(*site.words, "trainer.max_steps=3")
+    late = [site.get("run/metrics.jsonl") + b'{"step": 4, "loss": 9.0, "grad_norm": 1.0}\n']
+
+    def replace_once(line):
+        if line.startswith("GET") and line.endswith("metrics.jsonl") and late and fetched():
+            site.put("run/metrics.jsonl", late.pop())
+
+    def fetched():
+        return any(heir.run.rglob("manifest.json"))
+
+    heir = site.host("heir")
+    site.tap.before = replace_once
+    heir(*site.words)
+    assert not late and metrics(heir.run) == metrics(site.unbroken())
+
+
+def read_until(process, words):
+    line = b""
+    for line in process.stderr:
+        if words in line:
+            return
+    pytest.fail(f"it ended without {words}, after {line}")
+
+
 @pytest.mark.full
 def test_one_live_job_to_an_address(site):
     first, second = site.host("first"), site.host("second")
@@ -428,10 +454,10 @@ def test_one_live_job_to_an_address(site):
             with subprocess.Popen(
                 [BIN / "braise", *endless], cwd=second.folder, env=second.env, stderr=subprocess.PIPE
             ) as heir:
-                assert any(b"no sign of life" in line for line in heir.stderr)
-                assert any(b"Fetched" in line for line in heir.stderr)
+                read_until(heir, b"no sign of life")
+                read_until(heir, b"Fetched")
                 run.send_signal(signal.SIGCONT)
-                assert any(b"Uploaded" in line for line in heir.stderr)
+                read_until(heir, b"Uploaded")
                 status = run.wait(timeout=120)
                 heir.terminate()
                 heir.stderr.read()
