@@ -305,3 +305,17 @@ def assert_kubeflow_would_admit(job):
         containers = replicas["template"]["spec"]["containers"]
         assert "pytorch" in [container["name"] for container in containers]
         assert all(container["image"] for container in containers)
+
+
+def frozen(objects):
+    return json.loads(objects["ConfigMap"]["data"]["submission.json"])
+
+
+def workers(objects):
+    return objects["PyTorchJob"]["spec"]["pytorchReplicaSpecs"]["Worker"]
+
+
+def required_labels(job):
+    affinity = pod_template(job)["spec"]["affinity"]["nodeAffinity"]
+    (term,) = affinity["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"]
+    return {entry["key"]: entry["values"] for entry in term["matchExpressions"]}
